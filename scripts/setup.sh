@@ -1,0 +1,11 @@
+# Sourced by the other scripts: makes .venv in the checkout if need be, and activates it.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+[ -x .venv/bin/python ] || python3 -m venv .venv
+. .venv/bin/activate
+if ! cmp -s setup.cfg .venv/installed.cfg; then
+  echo "Installing into $PWD/.venv"
+  # The release that the tests are run against. DeepSpeed's build looks for torch, so it goes first.
+  pip install --quiet torch==2.13.0
+  pip install --quiet --editable ".[test]"
+  cp setup.cfg .venv/installed.cfg
+fi

@@ -1,0 +1,52 @@
+"""Checkpoints for DeepSpeed and the Transformers Trainer that resume on any number of GPUs."""
+
+from typing import TYPE_CHECKING, Any
+
+from unified_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    FormatVersionError,
+    JobStateError,
+    MismatchError,
+    OptionError,
+    RankError,
+    ShapeMismatchError,
+    StorageError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from unified_ckpt.api import Checkpoint, Saved, disable, enable, gather_optimizer, load, open, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "CorruptCheckpointError",
+    "FormatVersionError",
+    "JobStateError",
+    "MismatchError",
+    "OptionError",
+    "RankError",
+    "Saved",
+    "ShapeMismatchError",
+    "StorageError",
+    "UnsupportedError",
+    "disable",
+    "enable",
+    "gather_optimizer",
+    "load",
+    "open",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which a command's --help should not.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from unified_ckpt import api
+
+    return getattr(api, name)

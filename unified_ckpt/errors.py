@@ -1,0 +1,63 @@
+"""The exception family, and the logger that the whole package shares."""
+
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("unified_ckpt")
+
+
+class CheckpointError(Exception):
+    """Base class. In a distributed job every rank raises the same one."""
+
+
+class OptionError(CheckpointError, ValueError):
+    """An option, tag or argument is misspelt or has a bad value."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """The path holds no checkpoint that can be read."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """A file of the checkpoint is missing, truncated or changed."""
+
+
+class FormatVersionError(CheckpointError):
+    """A newer release wrote the checkpoint."""
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint does not fit this model, optimizer or run."""
+
+
+class ShapeMismatchError(MismatchError):
+    """A mismatch in which at least one tensor has another shape."""
+
+
+class UnsupportedError(CheckpointError):
+    """This setup or value cannot be checkpointed."""
+
+
+class JobStateError(CheckpointError):
+    """The job cannot do this now: gradients are half accumulated, or a load stopped half way."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The disk or object store refused an operation."""
+
+
+class RankError(CheckpointError):
+    """A rank is absent, out of step, or failed with an exception from outside this family."""
+
+
+def listing(lines: Iterable[str], most: int = 20) -> str:
+    """Indented lines for an error message, cut short where a whole model would follow."""
+    items = list(lines)
+    rest = [f"... and {len(items) - most} more"] if len(items) > most else []
+    return "".join(f"\n  {line}" for line in items[:most] + rest)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names on one line."""
+    items = [str(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

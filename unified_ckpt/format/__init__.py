@@ -1,0 +1,1 @@
+"""The files of a unified checkpoint, as docs/format.md defines them."""

@@ -1,0 +1,181 @@
+"""The manifest: the JSON file whose arrival commits a save."""
+
+from __future__ import annotations
+
+import math
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError
+from unified_ckpt.format.layout import Layout
+from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, MOST_HEADER_BYTES
+from unified_ckpt.fragment import STATE, WEIGHT, Catalog, Key, Role, TensorInfo
+from unified_ckpt.geometry import covers_once
+from unified_ckpt.storage import check_name
+
+MANIFEST = "unified_manifest.json"
+LATEST = "latest"
+VERSION = 1
+DATA_FOLDER = re.compile(r"unified-([0-9a-f]{24})")
+RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
+
+MOST_BYTES = 256 << 20
+MOST_TENSORS = 4_000_000
+MOST_RANKS = 1_000_000
+MOST_DIMENSIONS = 16
+MOST_ELEMENTS = 1 << 48
+MOST_CORNERS = 1 << 24
+
+_OPENING = re.compile(rb'\{"digest":"([0-9a-f]{16})","format":"unified_ckpt","version":(\d{1,9}),')
+_BLANK = "0" * 16
+
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Extent = Annotated[int, Field(ge=0, le=MOST_ELEMENTS)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+FileName = Annotated[str, AfterValidator(lambda name: check_name(name, "file name"))]
+
+
+def new_save_id() -> str:
+    """Ids sort by time."""
+    return f"{time.time_ns():016x}{secrets.token_hex(4)}"
+
+
+def data_folder(save_id: str) -> str:
+    return f"unified-{save_id}"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class TensorColumns(_Record):
+    name: Annotated[list[str], Field(max_length=MOST_TENSORS)]
+    slot: list[str]
+    dtype: list[str]
+    role: list[Role]
+    training_dtype: list[str | None]
+    layout: list[Count]
+
+    @classmethod
+    def of(cls, tensors: dict[Key, TensorInfo], layout: list[int]) -> TensorColumns:
+        infos = tensors.values()
+        return cls(
+            name=[key.name for key in tensors],
+            slot=[key.slot for key in tensors],
+            dtype=[DTYPE_NAMES[info.dtype] for info in infos],
+            role=[info.role for info in infos],
+            training_dtype=[DTYPE_NAMES[info.training_dtype] if info.training_dtype else None for info in infos],
+            layout=layout,
+        )
+
+
+class LayoutColumns(_Record):
+    shape: Annotated[list[Extent], Field(max_length=MOST_DIMENSIONS)]
+    ranks: list[Count]
+    starts: list[Extent]
+    sizes: list[Extent]
+
+
+class RankFile(_Record):
+    size: Count
+    header_size: Annotated[int, Field(ge=8, le=MOST_HEADER_BYTES + 8)]
+    header_digest: Digest
+    table_size: Annotated[int, Field(ge=0, le=MOST_BYTES)]
+    table_digest: Digest
+
+
+class DerivedFile(_Record):
+    size: Count
+    digest: Digest
+
+
+class Manifest(_Record):
+    digest: Digest = _BLANK
+    format: Literal["unified_ckpt"] = "unified_ckpt"
+    version: int = VERSION
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
+    step: Count | None
+    pinned: bool
+    job: dict[str, str]
+    derived: dict[FileName, DerivedFile]
+    aliases: dict[str, str]
+    omitted: list[str]
+    varies: list[Count]
+    files: Annotated[list[RankFile], Field(min_length=1, max_length=MOST_RANKS)]
+    tensors: TensorColumns
+    layouts: Annotated[list[LayoutColumns], Field(max_length=MOST_TENSORS)]
+
+    def encode(self) -> bytes:
+        data = self.model_copy(update={"digest": _BLANK}).model_dump_json().encode()
+        return data.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(data).encode(), 1)
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> Manifest:
+        opening = _OPENING.match(data)
+        if not opening or xxhash.xxh3_64_hexdigest(data.replace(opening[1], _BLANK.encode(), 1)).encode() != opening[1]:
+            raise CorruptCheckpointError(f"{path} does not match its checksum: it is truncated, damaged or edited.")
+        if int(opening[2]) > VERSION:
+            raise FormatVersionError(
+                f"{path} has format version {int(opening[2])}, and this release reads up to {VERSION}. "
+                "Upgrade unified_ckpt."
+            )
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise CorruptCheckpointError(f"{path} is not a valid manifest: {where}: {first['msg']}") from None
+
+    def contents(self, path: str) -> tuple[Catalog, dict[Key, Layout]]:
+        """The tensors and their layouts, once every rule that ties the columns together is checked."""
+        layouts = [Layout.from_columns(**dict(columns)) for columns in self.layouts]
+        for fault in self._faults(layouts):
+            raise CorruptCheckpointError(f"{path} is not a valid manifest: {fault}.")
+        catalog = Catalog({}, self.aliases, set(self.omitted), self.step, len(self.files), self.job)
+        placed = {}
+        for name, slot, dtype, role, training, number in zip(*dict(self.tensors).values()):
+            key, layout = Key(name, slot), layouts[number]
+            catalog.tensors[key] = TensorInfo(layout.shape, DTYPES[dtype], role, DTYPES[training] if training else None)
+            placed[key] = layout
+        if sum(info.nbytes for info in catalog.tensors.values()) > sum(file.size for file in self.files):
+            raise CorruptCheckpointError(f"{path} is not a valid manifest: its tensors are larger than its files.")
+        return catalog, placed
+
+    def _faults(self, layouts: list[Layout]) -> Iterator[str]:
+        table = self.tensors
+        keys = set(zip(table.name, table.slot))
+        if {len(column) for column in dict(table).values()} != {len(keys)}:
+            yield "the tensor columns differ in length, or a tensor is listed twice"
+        if not {*table.dtype, *table.training_dtype} <= {*DTYPES, None}:
+            yield "a dtype is unknown"
+        if any(slot == STATE and dtype != "U8" for slot, dtype in zip(table.slot, table.dtype)):
+            yield "small state is not stored as bytes"
+        if max(table.layout, default=-1) >= len(layouts) or max(self.varies, default=-1) >= len(keys):
+            yield "a layout or tensor number is out of range"
+        if any((name, WEIGHT) not in keys and name not in self.omitted for name in self.aliases.values()):
+            yield "an alias names no tensor"
+        if any(file.header_size + file.table_size > file.size for file in self.files):
+            yield "a file is smaller than its index"
+        corners = 0
+        for number, (columns, layout) in enumerate(zip(self.layouts, layouts)):
+            if not len(columns.starts) == len(columns.sizes) == len(columns.ranks) * len(columns.shape):
+                yield f"the columns of layout {number} differ in length"
+            if math.prod(n or 1 for n in layout.shape) > MOST_ELEMENTS or max(layout.ranks, default=0) >= len(
+                self.files
+            ):
+                yield f"layout {number} has too many elements, or names a rank that has no file"
+            corners += sum(1 << sum(b < n for b, n in zip(box.stop, layout.shape)) for box in layout.boxes)
+            if corners > MOST_CORNERS:
+                yield f"its boxes have more than {MOST_CORNERS:,} corners"
+            if not covers_once(layout.shape, layout.boxes):
+                yield f"the boxes of layout {number} do not cover the shape {layout.shape} exactly once"

@@ -1,0 +1,134 @@
+"""A unified checkpoint as a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import xxhash
+
+from unified_ckpt.errors import CorruptCheckpointError, listing
+from unified_ckpt.format import reads, small_state
+from unified_ckpt.format.manifest import MANIFEST, Manifest, data_folder, rank_file
+from unified_ckpt.format.rank_file import Entry, entry_name, own_entry_name, parse_index
+from unified_ckpt.format.relay import Relay, Scouts
+from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
+from unified_ckpt.fragment import STATE, Fragment, Key
+from unified_ckpt.geometry import Box
+from unified_ckpt.source import Progress, Source
+from unified_ckpt.storage import Store
+
+
+class UnifiedSource(Source):
+    format = "unified"
+
+    def __init__(self, store: Store, manifest: Manifest, scouts: Scouts) -> None:
+        self.store, self.manifest, self.path = store, manifest, store.location
+        self.catalog, self._layouts = manifest.contents(store.path(MANIFEST))
+        keys = list(self.catalog.tensors)
+        self.varies = {keys[number] for number in manifest.varies}
+        sizes = {rank_file(rank): file.size for rank, file in enumerate(manifest.files)}
+        self._relay = Relay(scouts, store.child(data_folder(manifest.id)), sizes)
+        self._indexes: dict[int, dict[str, Entry]] = {}
+
+    def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
+        self._open_indexes([rank] if rank is not None and any(f.key in self.varies for f in fragments) else [])
+        targets: dict[tuple[int, Key, Box, bool], list[Fragment]] = {}
+        for fragment in fragments:
+            key = fragment.key
+            if rank is not None and (own := self._own(key, rank)):
+                targets.setdefault((rank, key, Box.whole(own.shape), True), []).append(fragment)
+                continue
+            for writer, box in self._layouts[key].overlapping(fragment.box):
+                targets.setdefault((writer, key, box, False), []).append(fragment)
+        self._open_indexes(writer for writer, *_ in targets)
+        planned: list[reads.Read] = []
+        for (writer, key, box, is_own), wanting in targets.items():
+            entry = self._indexes[writer][own_entry_name(key)] if is_own else self._entry(writer, key, box)
+            planned += reads.plan_entry(rank_file(writer), entry, box, wanting)
+        self._relay.perform(planned)
+
+    def states(self, rank: int | None = None) -> dict[str, Any]:
+        self._open_indexes([] if rank is None else [rank])
+        fragments = []
+        for key, info in self.catalog.tensors.items():
+            if key.slot == STATE:
+                own = None if rank is None else self._own(key, rank)
+                shape = own.shape if own else info.shape
+                fragments.append(Fragment(key, Box.whole(shape), torch.empty(shape, dtype=torch.uint8, device="cpu")))
+        self.fill(fragments, rank)
+        return {f.key.name: small_state.decode(as_bytes(f.data), f"{f.key} of {self.path}") for f in fragments}
+
+    def verify(self, progress: Progress | None = None) -> None:
+        self.verify_data(progress)
+        faults = [fault for name in self.manifest.derived if (fault := self.derived_fault(name, progress))]
+        if faults:
+            raise CorruptCheckpointError(
+                f"Copies derived from {self.path} are not as they were saved:{listing(faults)}\n"
+                "A resume does not read them."
+            )
+
+    def verify_data(self, progress: Progress | None = None) -> None:
+        """Check all that a resume could read. Each rank of the team takes its share of the files."""
+        relay = self._relay
+        mine = [n for n in range(len(self.manifest.files)) if relay.reader_of(rank_file(n), n) == relay.team.rank]
+        self._open_indexes(mine)
+        for key, layout in self._layouts.items():
+            for writer in set(layout.ranks).intersection(mine):
+                for box in layout.of_rank(writer):
+                    self._entry(writer, key, box)
+        planned = [read for n in mine for e in self._indexes[n].values() for read in reads.plan_check(rank_file(n), e)]
+        relay.perform([replace(read, use=partial(_reported, read, progress)) for read in planned])
+
+    def derived_fault(self, name: str, progress: Progress | None = None) -> str | None:
+        """What is wrong with a file that has a fixed name, if anything."""
+        expected, size = self.manifest.derived[name], self.store.size(name)
+        if size != expected.size:
+            return f"{self.store.path(name)} " + (
+                "is missing" if size is None else f"has {size:,} bytes, not {expected.size:,}"
+            )
+        digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK_BYTES)))
+        for start in range(0, size, CHUNK_BYTES):
+            chunk = buffer[: size - start]
+            self.store.read_into(name, start, chunk)
+            digest.update(chunk)
+            if progress:
+                progress(len(chunk))
+        return None if digest.hexdigest() == expected.digest else f"{self.store.path(name)} does not match its checksum"
+
+    def _open_indexes(self, ranks: Iterable[int]) -> None:
+        files = {rank: self.manifest.files[rank] for rank in ranks if rank not in self._indexes}
+        parts = {rank: (bytearray(file.header_size), bytearray(file.table_size)) for rank, file in files.items()}
+        planned: list[reads.Read] = []
+        for rank, (header, table) in parts.items():
+            planned += reads.plan_copy(rank_file(rank), 0, header)
+            planned += reads.plan_copy(rank_file(rank), files[rank].size - len(table), table)
+        self._relay.perform(planned)
+        for rank, (header, table) in parts.items():
+            self._indexes[rank] = parse_index(self._relay.store.path(rank_file(rank)), files[rank], header, table)
+
+    def _entry(self, writer: int, key: Key, box: Box) -> Entry:
+        entry = self._indexes[writer].get(entry_name(key, box))
+        if entry is None or (entry.shape, entry.dtype) != (box.size, self.catalog.tensors[key].dtype):
+            raise self._disagreement(writer, entry_name(key, box))
+        return entry
+
+    def _own(self, key: Key, rank: int) -> Entry | None:
+        entry = self._indexes[rank].get(own_entry_name(key)) if key in self.varies else None
+        info = self.catalog.tensors[key]
+        if entry and (entry.dtype != info.dtype or (key.slot != STATE and entry.shape != info.shape)):
+            raise self._disagreement(rank, entry.name)
+        return entry
+
+    def _disagreement(self, rank: int, name: str) -> CorruptCheckpointError:
+        path = self._relay.store.path(rank_file(rank))
+        return CorruptCheckpointError(f"{path} does not hold {name} as {self.store.path(MANIFEST)} describes it.")
+
+
+def _reported(read: reads.Read, progress: Progress | None, data: memoryview) -> None:
+    read.use(data)
+    if progress:
+        progress(read.size)

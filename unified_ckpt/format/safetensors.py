@@ -1,0 +1,88 @@
+"""The safetensors container, written as a stream, and tensors as bytes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.geometry import Box, Shape, flat_boxes
+
+MOST_HEADER_BYTES = 100_000_000  # the library's limit
+CHUNK_BYTES = 8 << 20
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I16": torch.int16,
+    "U16": torch.uint16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "F32": torch.float32,
+    "I64": torch.int64,
+    "U64": torch.uint64,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def header(tensors: Iterable[tuple[str, Shape, torch.dtype]], metadata: Mapping[str, str]) -> bytes:
+    """Everything before the data of tensors that follow in this order."""
+    table: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name, shape, dtype in tensors:
+        end = offset + math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    if len(text) > MOST_HEADER_BYTES:
+        raise UnsupportedError(f"{len(table):,} tensors are more than one safetensors file can list.")
+    return len(text).to_bytes(8, "little") + text
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    # Dimensions of size 1 may have any stride, which `view` to another dtype refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def from_bytes(data: memoryview | bytearray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def typed(buffer: torch.Tensor, offset: int, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that lies in a byte buffer."""
+    return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+class Stager:
+    """Gives any tensor's bytes in row-major order, through one reused buffer where they are not in host memory."""
+
+    def __init__(self) -> None:
+        self._buffer: torch.Tensor | None = None
+
+    def chunks(self, tensor: torch.Tensor) -> Iterator[memoryview]:
+        """Pieces of CHUNK_BYTES and a shorter last one. Each is valid until the next."""
+        if tensor.is_cpu and tensor.is_contiguous():
+            data = as_bytes(tensor)
+            yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+            return
+        if self._buffer is None:
+            self._buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
+        whole, step = Box.whole(tensor.shape), CHUNK_BYTES // tensor.itemsize
+        for start in range(0, whole.volume, step):
+            used = 0
+            for box in flat_boxes(whole.size, start, min(start + step, whole.volume)):
+                typed(self._buffer, used, box.size, tensor.dtype).copy_(tensor[box.slices(whole)])
+                used += box.volume * tensor.itemsize
+            yield as_bytes(self._buffer[:used])

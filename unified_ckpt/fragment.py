@@ -1,0 +1,109 @@
+"""What a checkpoint holds (named whole tensors) and what a rank holds (fragments of them)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from unified_ckpt.geometry import Box, Shape
+
+# The slots of a name.
+WEIGHT = "weight"  # a parameter or buffer: the master, where there is one
+WORKING = "working"  # the training-precision copy, only where it is not the cast master
+MOMENT = "optimizer."  # prefix of elementwise optimizer state, such as "optimizer.exp_avg"
+OPAQUE = "opaque."  # prefix of optimizer state that belongs to one particular cut
+STATE = "state"  # a section of small state, as bytes
+
+Role = Literal["parameter", "frozen", "buffer", "state"]
+
+
+class Key(NamedTuple):
+    name: str
+    slot: str = WEIGHT
+
+    def __str__(self) -> str:
+        return f"{self.slot}/{self.name}"
+
+
+class TensorInfo(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    role: Role = "state"
+    # The dtype that the model computes in, where that is not `dtype`.
+    training_dtype: torch.dtype | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass
+class Fragment:
+    """A box of a whole tensor, and a view of the live memory that holds it."""
+
+    key: Key
+    box: Box
+    data: torch.Tensor
+    # The same box of the training-precision copy, when `data` is a master.
+    working: torch.Tensor | None = None
+
+    def view(self, box: Box) -> torch.Tensor:
+        return self.data if box == self.box else self.data[box.slices(self.box)]
+
+
+@dataclass
+class Catalog:
+    """The whole tensors of a job or a checkpoint, whatever their cut."""
+
+    tensors: dict[Key, TensorInfo] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    # Frozen parameters that were left out on purpose.
+    omitted: set[str] = field(default_factory=set)
+    step: int | None = None
+    world_size: int = 1
+    # How the job was laid out, for people. Only "model_parallel" is ever compared.
+    layout: dict[str, str] = field(default_factory=dict)
+
+    def weights(self) -> dict[str, TensorInfo]:
+        return {key.name: info for key, info in self.tensors.items() if key.slot == WEIGHT}
+
+    def slots(self, prefix: str) -> dict[str, list[str]]:
+        """For each name, what follows `prefix` in its slots."""
+        found: dict[str, list[str]] = {}
+        for name, slot in self.tensors:
+            if slot.startswith(prefix):
+                found.setdefault(name, []).append(slot.removeprefix(prefix))
+        return found
+
+
+@dataclass
+class OptimizerInfo:
+    """An optimizer's small state, by parameter name."""
+
+    # The module and name of the class that steps, or "" where the files do not say.
+    kind: str = ""
+    # Each group's settings, with its parameters' names in their original order under "params".
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    # For each parameter that has any, its `step` and other scalars.
+    scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Parameters whose state is not elementwise, with the names of that state.
+    opaque_names: dict[str, list[str]] = field(default_factory=dict)
+    # For each cut of those parameters, the values that are not stored as tensors.
+    opaque_values: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def group_of(self) -> dict[str, int]:
+        return {name: index for index, group in enumerate(self.groups) for name in group["params"]}
+
+
+@dataclass
+class Capture:
+    """One rank's share of a job at one instant."""
+
+    catalog: Catalog
+    fragments: list[Fragment]
+    optimizer: OptimizerInfo | None = None
+    # Small state by section: scheduler, counters, RNG, client state.
+    states: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,201 @@
+"""From the path that a user gives to the checkpoint that they mean, on every rank alike."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, some
+from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
+from unified_ckpt.format.reader import UnifiedSource
+from unified_ckpt.format.relay import Scouts
+from unified_ckpt.importers import importer_for
+from unified_ckpt.source import Source
+from unified_ckpt.storage import Location, Store, check_name, open_store
+from unified_ckpt.verbs.retention import readable_manifest, save_ids
+
+T = TypeVar("T")
+TRAINER_FOLDER = re.compile(r"checkpoint[-_](\d+)")
+
+
+@dataclass
+class Candidate:
+    """A folder that should hold a checkpoint."""
+
+    store: Store
+    # The file that says so, if one does.
+    named_by: str | None = None
+
+
+class Locator:
+    """Looks into folders for a team whose ranks may each see other files. All ranks call together."""
+
+    def __init__(self, team: Team, location: Location) -> None:
+        self.team = team
+        self.root = open_store(location)
+        self._scouts = Scouts(team, self.root)
+
+    def use_first(self, tag: str | None, use: Callable[[Source, bool], T]) -> T:
+        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before.
+
+        `use` is also told whether there may be another to fall back to.
+        """
+        first: Exception | None = None
+        for candidate, is_last in self._candidates(tag):
+            try:
+                with self.team.attempt():
+                    return use(self.open(candidate), not is_last)
+            except CorruptCheckpointError as error:
+                first = first or error
+                if not is_last:
+                    self.team.warn(f"Passing over {candidate.store.location} for the checkpoint before it. {error}")
+        raise first or self._not_found(tag)
+
+    def newest(self, tag: str | None = None) -> Source:
+        """The checkpoint meant. Saves that never finished are passed over, but damaged ones are not."""
+        for candidate, is_last in self._candidates(tag):
+            if is_last or candidate.named_by or not self.is_unfinished(candidate.store):
+                return self.open(candidate)
+            self.team.warn(f"Passing over {candidate.store.location}, whose save did not finish.")
+        raise self._not_found(tag)
+
+    def holds_unified(self, tag: str | None) -> bool:
+        """Whether the checkpoint meant is in our format, whole or not."""
+        try:
+            for candidate, _ in self._candidates(tag):
+                if names := self.entries(candidate.store):
+                    return MANIFEST in names or bool(save_ids(names))
+        except OptionError:  # a tag that only DeepSpeed's own loader accepts
+            pass
+        return False
+
+    def open(self, candidate: Candidate) -> Source:
+        store = candidate.store
+        names = self.entries(store)
+        if MANIFEST in names:
+            return UnifiedSource(store, self._manifest(store), self._scouts)
+        if save_ids(names):
+            raise CorruptCheckpointError(
+                f"{store.path(MANIFEST)} is missing: the save did not finish, or it was deleted."
+            )
+        if importer := importer_for(names):
+            return importer(store)
+        said = f", although {candidate.named_by} names it" if candidate.named_by else ""
+        found = f"holds no checkpoint that can be read ({some(sorted(names))})" if names else "is missing or empty"
+        raise CorruptCheckpointError(f"{store.location} {found}{said}.")
+
+    def entries(self, store: Store) -> dict[str, int | None]:
+        """What any rank sees in a folder."""
+        return {name: size for view in self._views(store.entries) for name, size in view.items()}
+
+    def is_unfinished(self, store: Store) -> bool:
+        names = self.entries(store)
+        return MANIFEST not in names and (bool(save_ids(names)) or not importer_for(names))
+
+    def _views(self, look: Callable[[], Any]) -> list[Any]:
+        return list({id(view): view for view in self._scouts.survey(look)}.values())
+
+    def _manifest(self, store: Store) -> Manifest:
+        """The newest that any node has. Its data was durable everywhere before any node committed it."""
+        copies = self._views(lambda: store.read(MANIFEST, MOST_BYTES))
+        return max((Manifest.decode(data, store.path(MANIFEST)) for data in copies if data is not None), key=_age)
+
+    def _candidates(self, tag: str | None) -> Iterator[tuple[Candidate, bool]]:
+        """The folders to try, newest first, and whether each is the last."""
+        store = self.root if tag is None else self.root.child(check_name(tag, "tag"))
+        names = self.entries(store)
+        if not names:
+            store = self._without_step_folder(store)
+            names = self.entries(store)
+        if MANIFEST in names or save_ids(names):
+            yield Candidate(store), True
+            return
+        folders = sorted(name for name, size in names.items() if size is None)
+        pointed = self._pointed_at(store) if LATEST in names else []
+        if len(pointed) == 1:
+            # The usual case reads no other manifest.
+            yield Candidate(store.child(pointed[0]), store.path(LATEST)), not set(folders) - set(pointed)
+            rest = self._ranked(store, [name for name in folders if name not in pointed], fallback=True)
+        elif importer_for(names) and not pointed and not any(map(TRAINER_FOLDER.fullmatch, folders)):
+            yield Candidate(store), True
+            return
+        else:
+            rest = self._ranked(store, sorted({*folders, *pointed}), fallback=False)
+        for name in rest:
+            yield Candidate(self._inner(store.child(name))), name == rest[-1]
+
+    def _inner(self, store: Store) -> Store:
+        """A stock Trainer checkpoint keeps the engine's in a folder of its own."""
+        names = self.entries(store)
+        pointed = self._pointed_at(store) if LATEST in names and MANIFEST not in names else []
+        return store.child(pointed[0]) if pointed and not save_ids(names) else store
+
+    def _without_step_folder(self, store: Store) -> Store:
+        """Scripts add `global_stepN` to a Trainer checkpoint's path for stock DeepSpeed. Ours has no such level."""
+        parent, name = store.parent()
+        step = re.fullmatch(r"global_step(\d+)", name)
+        if step and MANIFEST in self.entries(parent) and self._manifest(parent).step == int(step[1]):
+            return parent
+        return store
+
+    def _pointed_at(self, store: Store) -> list[str]:
+        texts = {
+            data.decode("utf-8-sig", "replace").strip()
+            for data in self._views(lambda: store.read(LATEST, 4096))
+            if data is not None
+        }
+        try:
+            return sorted(check_name(text, "tag") for text in texts)
+        except OptionError as error:
+            raise CorruptCheckpointError(f"{store.path(LATEST)} is damaged. {error}") from None
+
+    def _ranked(self, store: Store, folders: list[str], fallback: bool) -> list[str]:
+        """The folders that hold checkpoints, or should, newest first."""
+        numbered = {name: int(match[1]) for name in folders if (match := TRAINER_FOLDER.fullmatch(name))}
+        if numbered and not fallback:
+            return sorted(numbered, key=lambda name: -numbered[name])
+        orders: dict[str, Any] = {}
+        for view in self._views(lambda: {name: _order(store.child(name), name) for name in folders}):
+            for name, order in view.items():
+                if order and (order[0] or not fallback):
+                    orders[name] = max(order, orders.get(name, order))
+        return sorted(orders, key=lambda name: orders[name], reverse=True)
+
+    def _not_found(self, tag: str | None) -> CheckpointNotFoundError:
+        store = self.root if tag is None else self.root.child(tag)
+        names = sorted(self.entries(store))
+        if names:
+            return CheckpointNotFoundError(
+                f"{store.location} holds no checkpoint that can be read. It has {some(names)}."
+            )
+        parent, name = store.parent()
+        near = difflib.get_close_matches(name, [other for other in self.entries(parent) if other != name], n=1)
+        hint = f" Did you mean {parent.path(near[0])}?" if near else ""
+        return CheckpointNotFoundError(f"There is no checkpoint at {store.location}: it is missing or empty.{hint}")
+
+
+def _age(manifest: Manifest) -> str:
+    return manifest.id
+
+
+def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
+    """A sort key: unpinned before pinned, then by the time of the save, then by the numbers in the name."""
+    names = store.entries()
+    numbers = [int(digits) for digits in re.findall(r"\d+", name)]
+    if MANIFEST in names:
+        manifest = readable_manifest(store)
+        return (
+            (not manifest.pinned, manifest.id, numbers)
+            if manifest
+            else (True, max(save_ids(names), default=""), numbers)
+        )
+    return (True, "", numbers) if importer_for(names) and not save_ids(names) else None
+
+
+def open_source(location: Location, tag: str | None = None) -> Source:
+    """Any checkpoint that can be read, for this process alone."""
+    return Locator(Team(alone=True), location).newest(tag)

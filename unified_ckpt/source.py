@@ -1,0 +1,102 @@
+"""The two ends of a load: a `Source` of stored boxes, and the `Adapter` of a live job."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+
+from unified_ckpt.fragment import Capture, Catalog, Fragment, Key, OptimizerInfo
+from unified_ckpt.geometry import Box
+
+Progress = Callable[[int], None]
+
+
+class Source(ABC):
+    """A checkpoint in any format. If it was opened by a team, all ranks call its methods together."""
+
+    path: str
+    format: str
+    catalog: Catalog
+    # Buffers and sections of small state of which the ranks held different copies.
+    varies: Collection[Key] = ()
+
+    @abstractmethod
+    def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
+        """Fill each fragment's `data` in place, casting if need be. With `rank`, prefer that rank's own copies."""
+
+    @abstractmethod
+    def states(self, rank: int | None = None) -> dict[str, Any]:
+        """The small state by section: the first rank's, or that of `rank`."""
+
+    @abstractmethod
+    def verify(self, progress: Progress | None = None) -> None:
+        """Check every stored byte, reporting the bytes done."""
+
+    @cached_property
+    def optimizer(self) -> OptimizerInfo | None:
+        fields = self.states().get("optimizer")
+        return None if fields is None else OptimizerInfo(**fields)
+
+    def read(self, key: Key) -> torch.Tensor:
+        info = self.catalog.tensors[key]
+        tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        self.fill([Fragment(key, Box.whole(info.shape), tensor)])
+        return tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a load restores besides the weights."""
+
+    optimizer: bool = True
+    scheduler: bool = True
+    # Counters and data position.
+    progress: bool = True
+    rng: bool = True
+    strict: bool = True
+
+
+@dataclass
+class Match:
+    """A checkpoint held against a job."""
+
+    source: Source
+    request: Request
+    states: dict[str, Any]
+    # The stored name of each live tensor that will be loaded.
+    names: dict[str, str]
+    # Whether each rank has the place that the rank of its number had.
+    same_ranks: bool
+
+
+class Restore(Protocol):
+    """A planned load. Nothing has changed until `begin`."""
+
+    # Why the load must be refused, and what it will go on without.
+    problems: list[str]
+    warnings: list[str]
+
+    def begin(self) -> list[Fragment]:
+        """Mark the job as partial, make room for the state, and list what to fill under the stored names."""
+
+    def finish(self) -> None:
+        """Spread the loaded weights and set the small state. May use the job's collectives."""
+
+
+class Adapter(Protocol):
+    """A live job, as fragments."""
+
+    def describe(self) -> Catalog:
+        """This rank's parameters and buffers."""
+
+    def check_between_steps(self) -> None:
+        """Raise if gradients are half accumulated."""
+
+    def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture: ...
+
+    def plan_restore(self, match: Match) -> Restore: ...

@@ -1,0 +1,110 @@
+"""What every store offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unified_ckpt.errors import CorruptCheckpointError, OptionError
+
+Bytes = bytes | bytearray | memoryview
+
+
+def check_name(name: str, what: str) -> str:
+    """Refuse a relative path that could leave its folder or be read as another."""
+    parts = name.split("/")
+    if any(part in ("", ".", "..") or part != part.strip() for part in parts) or "\\" in name or not name.isprintable():
+        raise OptionError(f"The {what} {name!r} is not a plain name inside the folder.")
+    return name
+
+
+class Sink(ABC):
+    """A file being written. Its name shows nothing new until `publish`."""
+
+    @abstractmethod
+    def write(self, data: Bytes) -> None:
+        """Append. The caller may reuse `data` at once."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Make the bytes durable."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Put the finished file under its name, atomically and durably."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Drop the file unless it is published. Never raises."""
+
+
+class Store(ABC):
+    """One folder. Names are relative to it, and are never patterns."""
+
+    location: str
+    # How many reads are worth having in flight.
+    readers: int
+
+    def path(self, name: str) -> str:
+        return f"{self.location.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def child(self, name: str) -> Store: ...
+
+    @abstractmethod
+    def parent(self) -> tuple[Store, str]:
+        """The folder above, and this one's name in it."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Equal on two ranks only if they see the same files."""
+
+    @abstractmethod
+    def entries(self) -> dict[str, int | None]:
+        """The size of each file, and None for each folder. Empty if this folder does not exist."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer. A missing or short file is a CorruptCheckpointError."""
+
+    @abstractmethod
+    def create(self, name: str, most_bytes: int) -> Sink: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Durably delete a file, if it is there."""
+
+    @abstractmethod
+    def tidy(self) -> None:
+        """Drop the unpublished files that dead writers left here, and then the folder if it is empty."""
+
+    def read(self, name: str, most_bytes: int) -> bytes | None:
+        """A whole small file, or None if there is none."""
+        size = self.size(name)
+        if size is None:
+            return None
+        if size > most_bytes:
+            raise CorruptCheckpointError(f"{self.path(name)} has {size:,} bytes; the limit is {most_bytes:,}.")
+        buffer = bytearray(size)
+        self.read_into(name, 0, memoryview(buffer))
+        return bytes(buffer)
+
+    @contextmanager
+    def writing(self, name: str, most_bytes: int) -> Iterator[Sink]:
+        """A file that is published if the block succeeds, and dropped if not."""
+        sink = self.create(name, most_bytes)
+        try:
+            yield sink
+            sink.finish()
+            sink.publish()
+        finally:
+            sink.abort()
+
+    def write(self, name: str, data: Bytes) -> None:
+        with self.writing(name, len(data)) as sink:
+            sink.write(data)

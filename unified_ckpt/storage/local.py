@@ -1,0 +1,210 @@
+"""Folders on a mounted file system."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import mmap
+import os
+import re
+import secrets
+import socket
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
+from unified_ckpt.storage.base import Bytes, Sink, Store
+
+_UNPUBLISHED = re.compile(r"\.[0-9a-f]{16}\.unified-tmp")
+_BUFFER_BYTES = 8 << 20
+_WRITES_IN_FLIGHT = 3
+_SECTOR = 4096
+
+
+@contextmanager
+def _explained(doing: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot {doing} {path}: {error.strerror or error}.") from error
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path or ".", os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE mounts cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _make_folders(path: str) -> None:
+    if path and not os.path.isdir(path):
+        parent = os.path.dirname(path.rstrip("/"))
+        _make_folders(parent)
+        os.makedirs(path, exist_ok=True)
+        _sync_folder(parent)
+
+
+class LocalStore(Store):
+    readers = 4
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def child(self, name: str) -> LocalStore:
+        return LocalStore(self.path(name))
+
+    def parent(self) -> tuple[LocalStore, str]:
+        folder, name = os.path.split(os.path.abspath(self.location))
+        return LocalStore(folder), name
+
+    def identity(self) -> str:
+        # The inode tells apart containers that share a host name and mount other disks at one path.
+        inode = os.stat(self.location).st_ino if os.path.exists(self.location) else None
+        return f"{socket.gethostname()} {os.path.realpath(self.location)} {inode}"
+
+    def entries(self) -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with _explained("list", self.location), suppress(FileNotFoundError, NotADirectoryError):
+            for entry in list(os.scandir(self.location)):
+                with suppress(FileNotFoundError):
+                    found[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return found
+
+    def size(self, name: str) -> int | None:
+        path = self.path(name)
+        with _explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+            size = os.stat(path).st_size
+            return size if os.path.isfile(path) else None
+        return None
+
+    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
+        path = self.path(name)
+        with _explained("read", path):
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+            except FileNotFoundError:
+                raise CorruptCheckpointError(f"{path} is missing.") from None
+            try:
+                done = 0
+                while done < len(buffer):
+                    count = os.preadv(descriptor, [buffer[done:]], offset + done)
+                    if not count:
+                        raise CorruptCheckpointError(f"{path} is truncated: it ends before byte {offset + done + 1:,}.")
+                    done += count
+            finally:
+                os.close(descriptor)
+
+    def create(self, name: str, most_bytes: int) -> Sink:
+        return _LocalSink(self.path(name), most_bytes)
+
+    def remove(self, name: str) -> None:
+        path = self.path(name)
+        with _explained("delete", path), suppress(FileNotFoundError):
+            os.unlink(path)
+            _sync_folder(os.path.dirname(path))
+
+    def tidy(self) -> None:
+        for name in self.entries():
+            if _UNPUBLISHED.fullmatch(name):
+                self.remove(name)
+        with suppress(OSError):
+            os.rmdir(self.location)
+
+
+class _LocalSink(Sink):
+    """Copies into a few aligned buffers, which threads write while the next one fills."""
+
+    def __init__(self, path: str, most_bytes: int) -> None:
+        self._path = path
+        self._temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.unified-tmp")
+        self._capacity = min(_BUFFER_BYTES, most_bytes + _SECTOR - most_bytes % _SECTOR)
+        self._buffer = self._new_buffer()
+        self._held = self._written = 0
+        self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
+        self._pool = ThreadPoolExecutor(_WRITES_IN_FLIGHT, "unified_ckpt-write")
+        with _explained("write", path):
+            _make_folders(os.path.dirname(path))
+            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._open = True
+        self._direct = most_bytes >= _BUFFER_BYTES and self._set_direct(True)
+
+    def write(self, data: Bytes) -> None:
+        rest = np.frombuffer(data, np.uint8)
+        while len(rest):
+            count = min(len(rest), self._capacity - self._held)
+            self._buffer[self._held : self._held + count] = rest[:count]
+            self._held += count
+            rest = rest[count:]
+            if self._held == self._capacity:
+                self._pending.append((self._pool.submit(self._store, self._buffer, self._written), self._buffer))
+                self._written += self._held
+                self._held = 0
+                self._buffer = self._reclaim() if len(self._pending) > _WRITES_IN_FLIGHT else self._new_buffer()
+
+    def finish(self) -> None:
+        while self._pending:
+            self._reclaim()
+        if self._direct:
+            self._set_direct(False)  # the tail is not whole sectors
+        self._store(self._buffer[: self._held], self._written)
+        with _explained("write", self._path):
+            os.fsync(self._descriptor)
+            self._close()
+
+    def publish(self) -> None:
+        with _explained("write", self._path):
+            os.replace(self._temporary, self._path)
+            _sync_folder(os.path.dirname(self._path))
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._close()
+        with suppress(OSError):
+            os.unlink(self._temporary)
+
+    def _new_buffer(self) -> np.ndarray:
+        return np.frombuffer(mmap.mmap(-1, self._capacity, flags=mmap.MAP_PRIVATE), np.uint8)
+
+    def _reclaim(self) -> np.ndarray:
+        future, buffer = self._pending.popleft()
+        future.result()
+        return buffer
+
+    def _set_direct(self, on: bool) -> bool:
+        """Bypass the page cache, whose growth costs more than the disk does and evicts the training data."""
+        try:
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) if on else 0)
+        except OSError:
+            return False
+        return True
+
+    def _store(self, buffer: np.ndarray, offset: int) -> None:
+        with _explained("write", self._path):
+            done, retried = 0, False
+            while done < len(buffer):
+                try:
+                    done += os.pwrite(self._descriptor, buffer[done:].data, offset + done)
+                except OSError as error:
+                    # Some mounts accept the flag and then refuse the writes.
+                    if error.errno != errno.EINVAL or retried or not self._set_direct(False):
+                        raise
+                    retried = True
+
+    def _close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._pending.clear()
+        self._buffer = self._buffer[:0].copy()
+        if self._open:
+            self._open = False
+            os.close(self._descriptor)

@@ -1,0 +1,102 @@
+"""Whole tensors from a live job: fragments travel in buckets to rank 0, which streams them into files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from unified_ckpt.comm import Team
+from unified_ckpt.format.manifest import DerivedFile
+from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, typed
+from unified_ckpt.fragment import Key
+from unified_ckpt.geometry import Box
+from unified_ckpt.source import Adapter
+from unified_ckpt.storage import Location, Sink, Store, split_file
+from unified_ckpt.verbs.export import WINDOW_BYTES, Output, Slab, Slabs, Wanted, aligned, render, windows
+from unified_ckpt.verbs.optimizer_file import Keys, optimizer_output
+from unified_ckpt.verbs.share import Share, agree
+
+
+def gather_optimizer(team: Team, adapter: Adapter, file: Location, *, keys: Keys, masters: bool) -> str:
+    with team.operation("gather_optimizer"), torch.no_grad():
+        store, name = split_file(file)
+        capture = adapter.capture(omit=[n for n, info in adapter.describe().weights().items() if info.role == "frozen"])
+        capture.states.clear()
+        share = agree(team, capture)
+        outputs = [optimizer_output(name, share.catalog, share.optimizer, keys=keys, masters=masters)]
+        with gathered(team, share, store, outputs) as (sinks, _):
+            for sink in sinks:
+                sink.publish()
+    return store.path(name)
+
+
+@contextmanager
+def gathered(
+    team: Team, share: Share, store: Store, outputs: Sequence[Output]
+) -> Iterator[tuple[list[Sink], dict[str, DerivedFile]]]:
+    """Write rank 0's outputs and hand them over unpublished. Those that the block does not publish are dropped."""
+    lists = team.broadcast([[(*key, DTYPE_NAMES[dtype]) for key, dtype in output.wanted] for output in outputs])
+    sinks, written = [], {}
+    with ExitStack() as cleanup:
+        for number, listed in enumerate(lists):
+            slabs = live_slabs(team, share, [(Key(name, slot), DTYPES[dtype]) for name, slot, dtype in listed])
+            if team.rank == 0:
+                output = outputs[number]
+                sinks.append(store.create(output.name, output.most_bytes))
+                cleanup.callback(sinks[-1].abort)
+                written[output.name] = render(output, sinks[-1], slabs)
+                sinks[-1].finish()
+            for _ in slabs:
+                pass
+        yield sinks, written
+
+
+def live_slabs(team: Team, share: Share, wanted: Sequence[Wanted]) -> Slabs:
+    """All ranks iterate. Only rank 0 gets slabs."""
+    if not wanted:
+        return
+    root, device = team.rank == 0, team.device
+    wire = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=device)
+    assembled = torch.empty(WINDOW_BYTES if root else 0, dtype=torch.uint8, device=device)
+    host = assembled if assembled.is_cpu else torch.empty_like(assembled, device="cpu", pin_memory=root)
+    for window in windows(share.catalog, wanted):
+        parts = _parts_by_rank(team, share, window)
+        counts = [0] + [sum(_nbytes(*part) for part in sent) for sent in parts[1:]]
+        if len(wire) < sum(counts):  # alignment can add a little
+            wire = torch.empty(sum(counts), dtype=torch.uint8, device=device)
+        nothing = [0] * team.size
+        if not root:
+            for slab, box, place in _packed(wire, parts[team.rank]):
+                place.copy_(share.view(slab.key, box))
+            team.all_to_all(assembled, nothing, wire, [counts[team.rank], *nothing[1:]])
+            continue
+        for slab, box in parts[0]:
+            slab.inside(assembled)[box.slices(slab.box)].copy_(share.view(slab.key, box))
+        team.all_to_all(wire, counts, assembled, nothing)
+        for slab, box, place in _packed(wire, [part for sent in parts[1:] for part in sent]):
+            slab.inside(assembled)[box.slices(slab.box)].copy_(place)
+        if host is not assembled:
+            host.copy_(assembled)
+        yield from (slab.inside(host) for slab in window)
+
+
+def _parts_by_rank(team: Team, share: Share, window: list[Slab]) -> list[list[tuple[Slab, Box]]]:
+    parts: list[list[tuple[Slab, Box]]] = [[] for _ in range(team.size)]
+    for slab in window:
+        for rank, held in share.layout(slab.key).overlapping(slab.box):
+            if team.rank in (0, rank) and (shared := held.overlap(slab.box)):
+                parts[rank].append((slab, shared))
+    return parts
+
+
+def _nbytes(slab: Slab, box: Box) -> int:
+    return aligned(box.volume * slab.dtype.itemsize)
+
+
+def _packed(wire: torch.Tensor, parts: list[tuple[Slab, Box]]) -> Iterator[tuple[Slab, Box, torch.Tensor]]:
+    offset = 0
+    for slab, box in parts:
+        yield slab, box, typed(wire, offset, box.size, slab.dtype)
+        offset += _nbytes(slab, box)

@@ -1,0 +1,173 @@
+"""The ranks agree on what the job holds, and on who speaks for each part of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.format import small_state
+from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
+from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, Stager, as_bytes, from_bytes
+from unified_ckpt.fragment import STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
+from unified_ckpt.geometry import Box, slabs
+
+_COMPARED_AT_ONCE = 1 << 18  # elements; on a CPU the cast copy then stays in the cache
+
+
+@dataclass
+class Share:
+    """The whole job's tensors and layouts, and this rank's part in them."""
+
+    catalog: Catalog
+    optimizer: OptimizerInfo | None
+    layouts: list[Layout]
+    layout_numbers: dict[Key, int]
+    held: dict[Key, list[Fragment]]
+    # This rank's copies that differ from the first holder's, and the keys for which any rank's do.
+    own: list[Fragment]
+    varies: set[Key]
+
+    def layout(self, key: Key) -> Layout:
+        return self.layouts[self.layout_numbers[key]]
+
+    def view(self, key: Key, box: Box) -> torch.Tensor:
+        return next(f.view(box) for f in self.held[key] if f.box == box or f.box.overlap(box) == box)
+
+
+def agree(team: Team, capture: Capture) -> Share:
+    optimizer = _merge_optimizers(team, capture.optimizer)
+    states = dict(capture.states)
+    if optimizer and team.rank == 0:
+        states["optimizer"] = vars(optimizer)
+    tensors, fragments = dict(capture.catalog.tensors), list(capture.fragments)
+    for name, value in states.items():
+        data = from_bytes(bytearray(small_state.encode(value, name)), torch.uint8)
+        tensors[Key(name, STATE)] = TensorInfo(tuple(data.shape), data.dtype)
+        fragments.append(Fragment(Key(name, STATE), Box.whole(data.shape), data))
+    fragments += _edited_copies(team, tensors, fragments)
+    fragments, own, varies = _first_copies(team, tensors, fragments)
+    # Sections differ in length among ranks, so only the rank that speaks for one lists it.
+    spoken = {fragment.key for fragment in fragments}
+    tensors = {key: info for key, info in tensors.items() if key.slot != STATE or key in spoken}
+    catalog = merge_catalogs(team, replace(capture.catalog, tensors=tensors))
+
+    names, cuts = describe_holdings(((f.key, f.box) for f in fragments), catalog.tensors)
+    all_names, names_of_rank = team.distinct(names)
+
+    def plan(all_cuts: list[Any]) -> Any:
+        layouts, numbers = plan_layouts(catalog.tensors, all_names, names_of_rank, all_cuts)
+        return [layout.columns() for layout in layouts], numbers
+
+    columns, numbers = team.reduce(cuts, plan)
+    held: dict[Key, list[Fragment]] = {}
+    for fragment in fragments:
+        held.setdefault(fragment.key, []).append(fragment)
+    layouts = [Layout.from_columns(**layout) for layout in columns]
+    return Share(catalog, optimizer, layouts, dict(zip(catalog.tensors, numbers)), held, own, varies)
+
+
+def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
+    """All ranks' tensors in one catalog."""
+    for key, info in mine.tensors.items():
+        if info.dtype not in DTYPE_NAMES:
+            raise UnsupportedError(f"Cannot store {key}: safetensors has no {info.dtype}.")
+    # Small state goes apart, so that it does not make the first rank's long list differ from the others'.
+    rows: tuple[list[Any], list[Any]] = ([], [])
+    for key, (shape, dtype, role, training) in mine.tensors.items():
+        rows[key.slot == STATE].append((*key, shape, DTYPE_NAMES[dtype], role, training and DTYPE_NAMES[training]))
+    merged = Catalog(step=team.broadcast(mine.step), world_size=team.size, layout=mine.layout)
+    for name, slot, shape, dtype, role, training in team.union(rows[0]) + team.union(rows[1]):
+        info = TensorInfo(shape, DTYPES[dtype], role, training and DTYPES[training])
+        known = merged.tensors.setdefault(Key(name, slot), info)
+        if known[:2] != info[:2]:
+            raise UnsupportedError(f"The ranks disagree on {name}: it is {known[:2]} on one and {info[:2]} on another.")
+    for aliases, omitted in team.distinct((mine.aliases, sorted(mine.omitted)))[0]:
+        merged.aliases.update(aliases)
+        merged.omitted.update(omitted)
+    return merged
+
+
+def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo | None:
+    encoded = team.distinct(mine and small_state.encode(vars(mine), "optimizer"))[0]
+    parts = [OptimizerInfo(**small_state.decode(data, "The optimizer's state")) for data in encoded if data]
+    if not parts:
+        return None
+    merged = OptimizerInfo(parts[0].kind)
+    groups: dict[tuple[int, str], dict[str, Any]] = {}
+    seen: set[str] = set()
+    for part in parts:
+        for number, group in enumerate(part.groups):
+            names = [name for name in group["params"] if name not in seen]
+            seen.update(names)
+            if names:
+                settings = {**group, "params": []}
+                groups.setdefault((number, repr(settings)), settings)["params"] += names
+        merged.scalars = part.scalars | merged.scalars
+        merged.opaque_names |= part.opaque_names
+        merged.opaque_values = part.opaque_values | merged.opaque_values
+    merged.groups = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+    return merged
+
+
+def _edited_copies(team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]) -> list[Fragment]:
+    """The training-precision copies that are not their cast masters, since in-place edits never reach a master."""
+    pairs = [(f, f.working) for f in fragments if f.working is not None]
+    edited = set(team.union(sorted({f.key.name for f, working in pairs if not _is_cast(f.data, working)})))
+    for name in sorted(edited):
+        if info := tensors.get(Key(name)):
+            tensors[Key(name, WORKING)] = TensorInfo(info.shape, info.training_dtype or info.dtype)
+    return [Fragment(Key(f.key.name, WORKING), f.box, working) for f, working in pairs if f.key.name in edited]
+
+
+def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
+    on_host = master.is_cpu and working.is_cpu
+    whole = Box.whole(master.shape)
+    for box in slabs(whole.size, _COMPARED_AT_ONCE if on_host else _COMPARED_AT_ONCE << 6):
+        live = working[box.slices(whole)].contiguous()
+        cast = master[box.slices(whole)].to(live.device, live.dtype).contiguous()
+        # Comparing bits treats NaN as itself, and NumPy does it several times faster than torch on a CPU.
+        if on_host:
+            same = np.array_equal(as_bytes(cast), as_bytes(live))
+        else:
+            same = torch.equal(cast.view(-1).view(torch.uint8), live.view(-1).view(torch.uint8))
+        if not same:
+            return False
+    return True
+
+
+def _first_copies(
+    team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
+) -> tuple[list[Fragment], list[Fragment], set[Key]]:
+    """Let the first holder speak for each whole buffer and section, and find the copies that differ from its."""
+    copies = {
+        f.key: f
+        for f in fragments
+        if (f.key.slot == STATE or tensors[f.key].role == "buffer") and f.box.size == tensors[f.key].shape
+    }
+    lists, list_of_rank = team.distinct([tuple(key) for key in copies])
+    speakers: dict[Key, int] = {}
+    for number, keys in enumerate(lists):
+        speakers = dict.fromkeys((Key(*key) for key in keys), list_of_rank.index(number)) | speakers
+    stager = Stager()
+    digests = {tuple(key): _digest(stager, f.data) for key, f in copies.items()} if team.size > 1 else {}
+    spoken = {key: digest for key, digest in digests.items() if speakers[Key(*key)] == team.rank}
+    first = team.reduce(spoken, lambda parts: {key: digest for part in parts for key, digest in part.items()})
+    differing = [key for key, digest in digests.items() if digest != first[key]]
+    return (
+        [f for f in fragments if speakers.get(f.key, team.rank) == team.rank],
+        [copies[Key(*key)] for key in differing],
+        {Key(*key) for key in team.union(differing)},
+    )
+
+
+def _digest(stager: Stager, tensor: torch.Tensor) -> bytes:
+    digest = xxhash.xxh3_128()
+    for chunk in stager.chunks(tensor):
+        digest.update(chunk)
+    return digest.digest()
