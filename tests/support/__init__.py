@@ -1,0 +1,1 @@
+"""Real ranks, small models, and oracles that share no code with the package."""

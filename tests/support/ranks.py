@@ -1,0 +1,97 @@
+"""Runs a function on real ranks over gloo. Ranks are forked, so the imports are paid for once."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+import unified_ckpt
+
+# Neither may be compiled: one is an optional speed-up, and the other is only refused on some processors.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
+deepspeed.utils.logger.setLevel(logging.ERROR)
+torch.set_num_threads(1)
+unified_ckpt.enable()
+
+
+def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False, **kwargs):
+    """Each rank's result of `work`. Any rank's exception fails the test, unless ranks `may_die`: those give None."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(64)
+        gc.freeze()  # DeepSpeed collects garbage often, which would walk and copy every imported module
+        setup = (world, listener, Path(folder), group_timeout, lambda: work(*args, **kwargs))
+        ranks = [multiprocessing.get_context("fork").Process(target=_rank, args=(n, *setup)) for n in range(world)]
+        for rank in ranks:
+            rank.start()
+        listener.close()
+        deadline = time.monotonic() + seconds
+        while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
+            if any(rank.exitcode for rank in ranks):
+                deadline = min(deadline, time.monotonic() + (may_die if may_die else 1))
+            time.sleep(0.01)
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+        failures = "".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
+        results = [Path(folder, f"{n}.result") for n in range(world)]
+        if not may_die:
+            assert not failures, failures
+            assert all(path.exists() for path in results), f"exit codes: {[rank.exitcode for rank in ranks]}"
+        return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
+
+
+def _rank(rank, world, listener, folder, group_timeout, work):
+    try:
+        port = listener.getsockname()[1]
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_SIZE=str(world))
+        # Given a bound socket, the store listens on loopback alone.
+        descriptor = {"master_listen_fd": listener.detach()} if rank == 0 else listener.close() or {}
+        store = dist.TCPStore("127.0.0.1", port, world, rank == 0, timedelta(seconds=100), **descriptor)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=group_timeout)
+        )
+        torch.save(work(), folder / f"{rank}.partial")
+        os.rename(folder / f"{rank}.partial", folder / f"{rank}.result")
+        # The store lives in rank 0, and peers may still be reading from this rank's sockets.
+        while len(list(folder.glob("*.result"))) < world and not list(folder.glob("*.error")):
+            time.sleep(0.01)
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"\nrank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)
+
+
+def error_of(call, *args, **kwargs):
+    """The class and the message of the package's error that a call must raise."""
+    try:
+        call(*args, **kwargs)
+    except unified_ckpt.CheckpointError as error:
+        return type(error), str(error)
+    raise AssertionError("nothing was raised")
+
+
+@contextmanager
+def logged():
+    """The package's warnings, as a list that fills."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("unified_ckpt").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("unified_ckpt").removeHandler(handler)

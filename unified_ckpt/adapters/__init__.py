@@ -1,0 +1,27 @@
+"""Live jobs as fragments."""
+
+import sys
+from typing import Any
+
+import torch
+
+from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.pytorch import TorchJob
+from unified_ckpt.errors import OptionError
+
+
+def is_engine(model: object) -> bool:
+    # Whoever has an engine has imported DeepSpeed, and the others need not pay for it.
+    deepspeed = sys.modules.get("deepspeed")
+    return deepspeed is not None and isinstance(model, deepspeed.DeepSpeedEngine)
+
+
+def job_for(model: torch.nn.Module, optimizer: Any = None, scheduler: Any = None, scaler: Any = None) -> Job:
+    """The adapter for a model in any wrapper. An engine brings its own optimizer and loss scale."""
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(f"Expected a model or a DeepSpeed engine, got a {type(model).__name__}.")
+    if not is_engine(model):
+        return TorchJob(model, optimizer, scheduler, scaler)
+    from unified_ckpt.adapters.deepspeed import EngineJob
+
+    return EngineJob(model, scheduler)

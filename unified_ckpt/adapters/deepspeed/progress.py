@@ -1,0 +1,94 @@
+"""Where an engine is: between steps or not, its counters and its loss scale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unified_ckpt.adapters.job import check_whole
+from unified_ckpt.adapters.pytorch import load_scaler_state, scaler_state
+from unified_ckpt.source import Match
+
+_ACCUMULATING = "_unified_accumulating"
+_SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def step_watchers() -> dict[str, Callable[..., Any]]:
+    """Wrappers for the engine's methods, each taking the stock one first.
+
+    `micro_steps` cannot tell whether gradients are pending: under Accelerate it counts whole steps.
+    """
+
+    def backward(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        setattr(engine, _ACCUMULATING, True)
+        return stock(engine, *args, **kwargs)
+
+    def take_step(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        check_whole(engine.module)
+        result = stock(engine, *args, **kwargs)
+        setattr(engine, _ACCUMULATING, False)
+        return result
+
+    return {"_backward_epilogue": backward, "_take_model_step": take_step}
+
+
+def is_accumulating(engine: Any) -> bool:
+    counted = engine._is_gradient_accumulation_boundary is None and engine.managed_gradient_accumulation()
+    return vars(engine).get(_ACCUMULATING, counted and engine.micro_steps % engine.gradient_accumulation_steps() != 0)
+
+
+def restart_accumulation(engine: Any) -> None:
+    engine.zero_grad()
+    engine.micro_steps = engine._unmanaged_backward_count = 0
+    engine.losses = None
+    vars(engine).pop(_ACCUMULATING, None)
+
+
+def capture(engine: Any) -> dict[str, Any]:
+    counters = {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")}
+    states = {"engine": counters | {name: part.state_dict() for name, part in _data_schedules(engine).items()}}
+    if scaler := _dynamic_scaler(engine):
+        good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
+        fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS}
+        return states | {"loss_scale": {"scale": scaler.cur_scale, "good_steps": good_steps, **fields}}
+    return states | scaler_state(_autocast_scaler(engine))
+
+
+def restore(engine: Any, match: Match) -> None:
+    catalog, request = match.source.catalog, match.request
+    engine.loaded_checkpoint_dp_world_size = catalog.world_size
+    engine.loaded_checkpoint_mp_world_size = engine.mp_world_size
+    if request.optimizer and (saved := match.states.get("loss_scale")):
+        load_scaler_state(_autocast_scaler(engine), saved)
+        if scaler := _dynamic_scaler(engine):
+            scaler.cur_scale = saved["scale"]
+            scaler.cur_iter, scaler.last_overflow_iter = saved["good_steps"], -1
+            for name in saved.keys() & _SCALER_FIELDS:
+                setattr(scaler, name, saved[name])
+    if request.progress:
+        counters = match.states.get("engine", {})
+        engine.global_steps = counters.get("global_steps", catalog.step or 0)
+        engine.global_samples = counters.get("global_samples", engine.global_steps * engine.train_batch_size())
+        engine.skipped_steps = counters.get("skipped_steps", 0)
+        for name, part in _data_schedules(engine).items():
+            if counters.get(name) is not None:
+                part.load_state_dict(counters[name])
+
+
+def _data_schedules(engine: Any) -> dict[str, Any]:
+    parts = {}
+    if engine.random_ltd_enabled():
+        parts["random_ltd"] = engine.random_ltd_scheduler
+    if engine.training_dataloader is not None and engine.curriculum_learning_enabled():
+        parts["data_sampler"] = engine.training_dataloader.data_sampler
+    return parts
+
+
+def _dynamic_scaler(engine: Any) -> Any:
+    wrapper = engine.optimizer
+    scaler = getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", None)
+    return scaler if getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False) else None
+
+
+def _autocast_scaler(engine: Any) -> Any:
+    return engine.torch_autocast_z0_gradscaler or getattr(engine.optimizer, "torch_autocast_gradscaler", None)

@@ -1,0 +1,65 @@
+"""Stage 3: each parameter is cut evenly on its own, and a rank's pieces are joined into sub groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from unified_ckpt.adapters.cuts import Cut, Run, Shelf, Stepped
+from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, Wrapper
+
+
+def is_sharded(param: Any) -> bool:
+    return getattr(param, "ds_tensor", None) is not None
+
+
+def shard_run(param: Any, cut: Cut, offset: int = 0) -> Run:
+    size = param.partition_numel()
+    start = min(dist.get_rank(param.ds_process_group) * size, cut.numel)
+    return Run(cut, start, min(start + size, cut.numel), offset)
+
+
+def _drop_secondary_copies(engine: Any) -> None:
+    # hpZ keeps a second shard from the last forward pass. DeepSpeed drops it for trained parameters only.
+    for param in engine.module.parameters():
+        param.ds_secondary_tensor = None
+
+
+class Stage3(WithMasters):
+    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+        w = self.wrapper
+        for number, (params, master) in enumerate(zip(w.fp16_groups, w.fp32_partitioned_groups_flat)):
+            runs, offset = [], 0
+            for param in params:
+                run = shard_run(param, cut_of(param), offset)
+                if run.start < run.stop:
+                    shard = param.ds_tensor.detach()
+                    # In fp32 the master may be the shard itself.
+                    same = shard.data_ptr() == master.data_ptr() + offset * master.itemsize
+                    run.working = None if same else shard[: run.stop - run.start]
+                    runs.append(run)
+                offset += param.partition_numel()
+            group = self.optimizer.param_groups[w.sub_group_to_group_id[number]]
+            unit = Stepped(master, w._sub_group_optimizer(number), group, params, runs)
+            if group.get("use_muon"):
+                unit.shelves["momentum_buffer"] = Shelf(runs, master.numel(), w.communication_data_type)
+            yield unit
+
+    def begin_load(self) -> None:
+        super().begin_load()
+        # Releases the small parameters that stay gathered between steps.
+        self.wrapper.checkpoint_event_prologue()
+
+    def finish_load(self) -> None:
+        _drop_secondary_copies(self.engine)
+        self.wrapper.checkpoint_event_epilogue()
+
+
+class Stage3Inference(Wrapper):
+    def begin_load(self) -> None:
+        self.wrapper.partition_all_parameters()
+
+    def finish_load(self) -> None:
+        _drop_secondary_copies(self.engine)

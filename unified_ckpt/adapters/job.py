@@ -1,0 +1,262 @@
+"""What every kind of job shares. A backend says where its tensors live, and the rest is worked out here."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unified_ckpt.adapters import optimizer_kinds as kinds
+from unified_ckpt.adapters import rng, schedule
+from unified_ckpt.adapters.cuts import Cut, Run, Stepped, local
+from unified_ckpt.adapters.optimizer_capture import capture_optimizer, cut_name, names_of
+from unified_ckpt.adapters.optimizer_restore import OptimizerRestore
+from unified_ckpt.errors import JobStateError, UnsupportedError
+from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, OptimizerInfo, Role, TensorInfo
+from unified_ckpt.source import Match
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# The models whose load stopped half way, with the hooks that keep their optimizers from stepping.
+_partial: weakref.WeakKeyDictionary[torch.nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def plain_name(name: str) -> str:
+    """A name without what torch.compile and activation checkpointing put into it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def check_whole(module: torch.nn.Module) -> None:
+    if module in _partial:
+        raise JobStateError(
+            "A load into this model stopped half way, so it holds a mix of two states. "
+            "It cannot step or be saved until a load succeeds."
+        )
+
+
+class Job(ABC):
+    """An `Adapter`. Make one for each operation: it caches what it finds."""
+
+    def __init__(self, module: torch.nn.Module, scheduler: Any) -> None:
+        self.module = module
+        # Accelerate's wrapper keeps the state in the scheduler inside it.
+        self.scheduler = getattr(scheduler, "scheduler", scheduler)
+
+    @abstractmethod
+    def layout(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def param_groups(self) -> list[dict[str, Any]] | None:
+        """None if the job has no optimizer."""
+
+    @abstractmethod
+    def find_stepped(self) -> list[Stepped]: ...
+
+    @abstractmethod
+    def small_state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def begin_load(self) -> None:
+        """Make the tensors ready to be written, and drop gradients."""
+
+    @abstractmethod
+    def finish_load(self, match: Match) -> None: ...
+
+    def cut(self, name: str, tensor: torch.Tensor) -> Cut:
+        return Cut.whole(name, tensor.shape)
+
+    def resident(self, tensor: torch.Tensor) -> tuple[Run, torch.Tensor]:
+        """What this rank holds of a parameter or buffer that has no master."""
+        return Run.whole(self.cuts[id(tensor)]), tensor
+
+    def step(self) -> int | None:
+        return None
+
+    def stream(self) -> int:
+        """Ranks that work on the same samples must draw the same random numbers, and share a stream."""
+        return dist.get_rank() if dist.is_initialized() else 0
+
+    def block_steps(self) -> list[Any]:
+        """Hooks that make a step call `check_whole`."""
+        return []
+
+    def check_between_steps(self) -> None:
+        check_whole(self.module)
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for _, tensor in self.named if not tensor.is_cpu), torch.device("cpu"))
+
+    @cached_property
+    def named(self) -> list[tuple[str, torch.Tensor]]:
+        """Parameters and persistent buffers, under every name that they have."""
+        found: list[tuple[str, torch.Tensor]] = list(self.module.named_parameters(remove_duplicate=False))
+        for prefix, module in self.module.named_modules(remove_duplicate=False):
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if name not in module._non_persistent_buffers_set:
+                    found.append((f"{prefix}.{name}" if prefix else name, buffer))
+        return [(plain_name(name), tensor) for name, tensor in found]
+
+    @cached_property
+    def cuts(self) -> dict[int, Cut]:
+        cuts: dict[int, Cut] = {}
+        for name, tensor in self.named:
+            if id(tensor) not in cuts:
+                cuts[id(tensor)] = self.cut(name, tensor)
+        return cuts
+
+    @cached_property
+    def units(self) -> list[Stepped]:
+        return self.find_stepped()
+
+    def cut_of(self, param: torch.Tensor) -> Cut:
+        if id(param) not in self.cuts:
+            shape = tuple(getattr(param, "ds_shape", param.shape))
+            raise UnsupportedError(
+                f"The optimizer steps a parameter of shape {shape} that is not in the model, so it has no name to "
+                "be saved under. Register it on the model, and build the optimizer after the model is wrapped."
+            )
+        return self.cuts[id(param)]
+
+    def describe(self) -> Catalog:
+        masters = {id(param): unit.master.dtype for unit in self.units for param in unit.params}
+        catalog, seen = Catalog(step=self.step(), layout=self.layout()), set()
+        for name, tensor in self.named:
+            cut = self.cuts[id(tensor)]
+            if id(tensor) in seen:
+                renamed = zip(self.cut(name, tensor).names, cut.names)
+                catalog.aliases |= {alias: first for alias, first in renamed if alias != first}
+                continue
+            seen.add(id(tensor))
+            role: Role = "parameter" if tensor.requires_grad else "frozen"
+            role = role if isinstance(tensor, torch.nn.Parameter) else "buffer"
+            dtype = masters.get(id(tensor), tensor.dtype)
+            for part in cut.parts:
+                training = None if dtype == tensor.dtype else tensor.dtype
+                catalog.tensors[Key(part.name)] = TensorInfo(part.shape, dtype, role, training)
+        return catalog
+
+    def frozen_names(self) -> list[str]:
+        return [name for name, info in self.describe().weights().items() if info.role == "frozen"]
+
+    def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture:
+        check_whole(self.module)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)  # offloaded copies may be in flight
+        catalog = self.describe()
+        catalog.omitted = {name for name in omit if catalog.tensors.pop(Key(name), None)}
+        capture = Capture(catalog, list(self.weight_fragments(catalog.weights())))
+        capture.states = {f"extra/{name}": module.get_extra_state() for name, module in self.with_extra_state()}
+        capture.states |= self.small_state() | rng.capture(self.device)
+        if optimizer and self.param_groups() is not None:
+            capture_optimizer(self.units, self.cuts, capture)
+        if optimizer and self.scheduler is not None:
+            capture.states["scheduler"] = schedule.capture(self.scheduler, self.group_examples())
+        return capture
+
+    def check_optimizer(self, gathered: bool) -> None:
+        """Refuse now what would otherwise show only once the optimizer has state."""
+        for unit in self.units:
+            kind = kinds.kind_of(unit.optimizer)
+            sharded = type(unit.master.data) is not torch.Tensor
+            if kind.startswith("torchao.") or (kinds.is_opaque(kind) and sharded):
+                raise UnsupportedError(f"{kind} keeps state in tensor subclasses that cannot be stored.")
+            if gathered and kinds.is_opaque(kind) and [cut_name(unit)] != names_of(unit, self.cuts):
+                raise UnsupportedError(f"{kind} keeps state for each shard, so gather_optimizer has no whole to write.")
+
+    def plan_restore(self, match: Match) -> JobRestore:
+        return JobRestore(self, match)
+
+    def weight_fragments(self, names: Collection[str]) -> Iterator[Fragment]:
+        done: set[int] = set()
+        for unit in self.units:
+            if unit.master is not unit.params[0]:
+                done.update(map(id, unit.params))
+                yield from (f for f in unit.fragments(unit.master, WEIGHT) if f.key.name in names)
+        for name, tensor in self.named:
+            if id(tensor) not in done and any(part in names for part in self.cuts[id(tensor)].names):
+                done.add(id(tensor))
+                run, data = self.resident(tensor)
+                _check_storable(name, data)
+                yield from (f for f in run.fragments(data, WEIGHT) if f.key.name in names)
+
+    def with_extra_state(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        for name, module in self.module.named_modules():
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                yield plain_name(name), module
+
+    def group_examples(self) -> list[str | None]:
+        examples = {id(unit.group): self.cuts[id(unit.params[0])].names[0] for unit in reversed(self.units)}
+        return [examples.get(id(group)) for group in self.param_groups() or []]
+
+
+def _check_storable(name: str, tensor: torch.Tensor) -> None:
+    data = local(tensor)
+    quantized = any(getattr(tensor, mark, None) is not None for mark in ("quant_state", "SCB", "ds_quant_scale"))
+    if quantized or type(data) is not torch.Tensor or data.layout != torch.strided or data.is_meta:
+        what = "quantized" if quantized else f"a {data.layout} {type(data).__name__} on {data.device}"
+        raise UnsupportedError(f"Cannot store {name}: it is {what}. If it is frozen, pass exclude_frozen_parameters.")
+
+
+class JobRestore:
+    """A `Restore`."""
+
+    def __init__(self, job: Job, match: Match) -> None:
+        self.job, self.match = job, match
+        request, states = match.request, match.states
+        self.problems: list[str] = []
+        misfits = [
+            f"{name or 'the model'}: its extra state is not in the checkpoint"
+            for name, _ in job.with_extra_state()
+            if f"extra/{name}" not in states
+        ]
+        self._saved = OptimizerInfo(**states["optimizer"]) if "optimizer" in states else None
+        self._optimizer = None
+        if request.optimizer and job.param_groups() is not None:
+            if self._saved is None:
+                self.problems.append(
+                    "It holds no optimizer state. To start the optimizer afresh, pass load_optimizer_states=False."
+                )
+            else:
+                self._optimizer = OptimizerRestore(job.units, job.cuts, self._saved, match)
+                self.problems += self._optimizer.problems
+                misfits += self._optimizer.misfits
+        # A fresh optimizer may as well have a fresh schedule, where none was saved.
+        self._schedule = (
+            request.scheduler and job.scheduler is not None and (request.optimizer or "scheduler" in states)
+        )
+        if self._schedule and (misfit := schedule.misfit(job.scheduler, states.get("scheduler"))):
+            misfits.append(misfit)
+            self._schedule = False
+        self.problems += misfits if request.strict else []
+        self.warnings = [] if request.strict else misfits
+
+    def begin(self) -> list[Fragment]:
+        job, names = self.job, self.match.names
+        job.begin_load()
+        fragments = [replace(f, key=Key(names[f.key.name])) for f in job.weight_fragments(names)]
+        if job.module not in _partial:
+            _partial[job.module] = job.block_steps()
+        return fragments + (self._optimizer.begin() if self._optimizer else [])
+
+    def finish(self) -> None:
+        job, match = self.job, self.match
+        if self._optimizer:
+            self._optimizer.finish()
+        job.finish_load(match)
+        for name, module in job.with_extra_state():
+            if f"extra/{name}" in match.states:
+                module.set_extra_state(match.states[f"extra/{name}"])
+        if self._schedule:
+            examples = [name and match.names.get(name) for name in job.group_examples()]
+            group_of = self._saved.group_of() if self._saved else {}
+            schedule.restore(job.scheduler, match.states["scheduler"], examples, group_of)
+        if match.request.rng:
+            rng.restore(match, job.device, job.stream())
+        for hook in _partial.pop(job.module):
+            hook.remove()

@@ -1,0 +1,66 @@
+"""What cannot be learnt about an optimizer by looking at its state."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+# Settings that choose a kernel or label a group. They belong to the job that loads.
+LOCAL_SETTINGS = frozenset(["params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable"])
+_NOT_ELEMENTWISE = re.compile(r"adafactor|[48]bit|bitsandbytes|lbfgs|shampoo", re.IGNORECASE)
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> str:
+    """The class that defines the state: one of torch's own if the optimizer builds on it."""
+    built_on = (cls for cls in type(optimizer).__mro__ if _is_torch_class(cls))
+    cls = next(built_on, type(optimizer))
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def _is_torch_class(cls: type) -> bool:
+    return cls.__module__.startswith("torch.optim.") and cls is not torch.optim.Optimizer
+
+
+def family(kind: str) -> str:
+    """Equal for classes that can continue each other's runs, such as AdamW, FusedAdam and DeepSpeedCPUAdam."""
+    name = re.sub(r"^(DeepSpeedCPU|Fused|CPU)|W$", "", kind.rpartition(".")[2]).lower()
+    return kind if is_opaque(kind) else name
+
+
+def is_opaque(kind: str) -> bool:
+    """Whether the state depends on how parameters are cut, whatever its shapes."""
+    return bool(_NOT_ELEMENTWISE.search(kind))
+
+
+def _counter(optimizer: torch.optim.Optimizer) -> str:
+    # DeepSpeed's Muon hands its Adam groups to another optimizer.
+    return kind_of(getattr(optimizer, "aux_optimizer", None) or optimizer)
+
+
+def counts_once_a_group(optimizer: torch.optim.Optimizer) -> bool:
+    """DeepSpeed's FusedAdam advances the step of a group's last parameter only, and uses it for all."""
+    return _counter(optimizer).startswith("deepspeed.") and _counter(optimizer).endswith(".FusedAdam")
+
+
+def is_third_party(optimizer: torch.optim.Optimizer) -> bool:
+    """Such an optimizer may choose its own state dtypes or, as Apex's do, keep `step` among a group's settings."""
+    return not _counter(optimizer).startswith(("torch.optim.", "deepspeed."))
+
+
+def step_for(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], master: torch.Tensor, saved: Any, same_kind: bool
+) -> Any:
+    """The step in the form that this optimizer increments."""
+    counter = _counter(optimizer)
+    if counter.startswith("torch.optim."):
+        device = master.device if group.get("fused") or group.get("capturable") else "cpu"
+        return torch.tensor(float(saved), dtype=torch.float32, device=device)
+    if same_kind and isinstance(saved, torch.Tensor) and not counter.startswith("deepspeed."):
+        return saved.clone()
+    return int(saved)
+
+
+def state_dtype(optimizer: torch.optim.Optimizer, master: torch.Tensor) -> torch.dtype:
+    return torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype

@@ -1,0 +1,124 @@
+"""Plain PyTorch: one process, DDP, FSDP2 and HSDP."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from unified_ckpt.adapters.cuts import Cut, Part, Run, Stepped, local
+from unified_ckpt.adapters.job import Job, check_whole
+from unified_ckpt.errors import OptionError, UnsupportedError
+from unified_ckpt.geometry import Box
+from unified_ckpt.source import Match
+
+FSDP1_REFUSAL = 'FSDP1 flattens parameters out of reach. Use FSDP2: `fully_shard`, or `"version": 2` in fsdp_config.'
+
+
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    while True:
+        if isinstance(model, DistributedDataParallel | DataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def scaler_state(scaler: Any) -> dict[str, Any]:
+    """A torch GradScaler's numbers, under the names that all backends share."""
+    state = scaler.state_dict() if scaler is not None else {}
+    return {"loss_scale": {"scale": state["scale"], "good_steps": state["_growth_tracker"]}} if state else {}
+
+
+def load_scaler_state(scaler: Any, saved: dict[str, Any] | None) -> None:
+    if saved and scaler is not None and scaler.is_enabled():
+        scaler.load_state_dict(scaler.state_dict() | {"scale": saved["scale"], "_growth_tracker": saved["good_steps"]})
+
+
+class TorchJob(Job):
+    def __init__(self, model: torch.nn.Module, optimizer: Any, scheduler: Any, scaler: Any) -> None:
+        super().__init__(unwrap(model), scheduler)
+        # Accelerate wraps optimizers.
+        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            optimizer = optimizer.optimizer
+        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+            raise OptionError(f"Expected a torch optimizer, got a {type(optimizer).__name__}.")
+        if type(optimizer).__name__ in ("ZeroRedundancyOptimizer", "LayerWiseDummyOptimizer"):
+            raise UnsupportedError(f"{type(optimizer).__name__} keeps its state in other optimizers, out of reach.")
+        self.optimizer: Any = optimizer
+        self.scaler = scaler
+        self._sharded = False
+        for module in self.module.modules():
+            if isinstance(module, FullyShardedDataParallel):
+                raise UnsupportedError(FSDP1_REFUSAL)
+            if isinstance(module, FSDPModule):
+                # After a forward pass with no backward, a module shows gathered copies in place of its shards.
+                module.reshard()
+                self._sharded = True
+
+    def layout(self) -> dict[str, str]:
+        several = dist.is_initialized() and dist.get_world_size() > 1
+        return {"backend": "FSDP2" if self._sharded else "DDP" if several else "one process"}
+
+    @property
+    def device(self) -> torch.device:
+        meshes = (tensor.device_mesh for _, tensor in self.named if isinstance(tensor, DTensor))
+        mesh = next(meshes, None)
+        # Under CPU offload, only the mesh knows where the work is done.
+        if mesh is not None and mesh.device_type != "cpu":
+            return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+        return super().device
+
+    def param_groups(self) -> list[dict[str, Any]] | None:
+        return None if self.optimizer is None else self.optimizer.param_groups
+
+    def find_stepped(self) -> list[Stepped]:
+        return [
+            Stepped(param, self.optimizer, group, [param], [Run.whole(self.cut_of(param))])
+            for group in self.param_groups() or []
+            for param in group["params"]
+        ]
+
+    def cut(self, name: str, tensor: torch.Tensor) -> Cut:
+        if not isinstance(tensor, DTensor):
+            return super().cut(name, tensor)
+        box, mesh = Box.whole(tensor.shape), tensor.device_mesh
+        for axis, placement in enumerate(tensor.placements):
+            if type(placement) is Shard:
+                dim = placement.dim % tensor.ndim
+                chunk = -(-box.size[dim] // mesh.size(axis))
+                skipped = min(chunk * mesh.get_local_rank(axis), box.size[dim])
+                box = box.along(dim, box.start[dim] + skipped, min(chunk, box.size[dim] - skipped))
+            elif not isinstance(placement, Replicate):
+                raise UnsupportedError(f"Cannot store {name}: its placement {placement} is not supported.")
+        held = tuple(local(tensor).shape)
+        if box.size != held and (box.volume or local(tensor).numel()):
+            raise UnsupportedError(
+                f"Cannot store {name}: {tensor.placements} should leave {box.size} here, not {held}."
+            )
+        return Cut(box.size, (Part(name, tuple(tensor.shape), box, Box.whole(box.size)),))
+
+    def small_state(self) -> dict[str, Any]:
+        return scaler_state(self.scaler)
+
+    def block_steps(self) -> list[Any]:
+        module = weakref.ref(self.module)
+
+        def check(*_: Any) -> None:
+            if (alive := module()) is not None:
+                check_whole(alive)
+
+        return [] if self.optimizer is None else [self.optimizer.register_step_pre_hook(check)]
+
+    def begin_load(self) -> None:
+        self.module.zero_grad()
+
+    def finish_load(self, match: Match) -> None:
+        if match.request.optimizer:
+            load_scaler_state(self.scaler, match.states.get("loss_scale"))

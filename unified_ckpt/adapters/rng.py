@@ -1,0 +1,65 @@
+"""Each rank's random generators."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from unified_ckpt.fragment import STATE, Key
+from unified_ckpt.source import Match
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    states = {"rng/python": random.getstate(), "rng/numpy": np.random.get_state(), "rng/cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[f"rng/{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def restore(match: Match, device: torch.device, stream: int) -> None:
+    """Exact on the same ranks. On others, each `stream` gets generators of its own, seeded from the checkpoint.
+
+    Generators that were equal on all ranks stay equal, since scripts rely on that to shuffle alike. The one of the
+    training device never does, as it draws the dropout masks.
+    """
+    saved = {name: state for name, state in match.states.items() if name.startswith("rng/")}
+    if not saved:
+        return
+    history = b"".join(state.numpy().tobytes() for state in saved.values() if isinstance(state, torch.Tensor))
+    history += repr(match.source.catalog.step).encode()
+    for kind in dict.fromkeys(["python", "numpy", "cpu", device.type]):
+        name = f"rng/{kind}"
+        shared = kind != device.type and Key(name, STATE) not in match.source.varies
+        if name in saved and (match.same_ranks or shared):
+            _set(kind, saved[name], device)
+        else:
+            _seed(kind, xxhash.xxh32_intdigest(history + f"{name} {stream}".encode()), device)
+
+
+def _set(kind: str, state: Any, device: torch.device) -> None:
+    if kind == "python":
+        random.setstate(state)
+    elif kind == "numpy":
+        np.random.set_state(state)
+    elif kind == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _seed(kind: str, seed: int, device: torch.device) -> None:
+    if kind == "python":
+        random.seed(seed)
+    elif kind == "numpy":
+        np.random.seed(seed)
+    elif kind == "cpu":
+        state = torch.Generator().manual_seed(seed).get_state()
+        # The first 8 bytes are what torch.initial_seed() reports. Samplers shuffle by it, so it must not change.
+        state[:8] = torch.get_rng_state()[:8]
+        torch.set_rng_state(state)
+    else:
+        _set(kind, torch.Generator(device).manual_seed(seed).get_state(), device)

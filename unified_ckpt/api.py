@@ -1,0 +1,116 @@
+"""The functions of the package's top level."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from unified_ckpt.adapters import job_for
+from unified_ckpt.checkpoint import Checkpoint
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import OptionError
+from unified_ckpt.integrations.common import refuse_trainer_options, resume, team_for
+from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.locate import open_source
+from unified_ckpt.options import DEFAULT_TIMEOUT, Options
+from unified_ckpt.source import Request
+from unified_ckpt.storage import Location, open_store
+from unified_ckpt.verbs import gather
+from unified_ckpt.verbs import save as saving
+from unified_ckpt.verbs.optimizer_file import Keys
+from unified_ckpt.verbs.save import Contents, Saved, Target
+
+_patches = Patches()
+
+
+def enable() -> None:
+    """Hook into DeepSpeed, Transformers and Accelerate. Call it before building arguments or parsers."""
+    if _patches:
+        return
+    from unified_ckpt.integrations import engine
+
+    try:
+        for integration in (engine,):
+            integration.install(_patches)
+    except BaseException:
+        _patches.undo()
+        raise
+
+
+def disable() -> None:
+    """Undo `enable`."""
+    _patches.undo()
+
+
+def save(
+    path: Location,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    client_state: Any = None,
+    *,
+    scheduler: Any = None,
+    scaler: Any = None,
+    step: int | None = None,
+    exclude_frozen_parameters: bool = False,
+    **options: Any,
+) -> Saved:
+    """Save a plain, DDP or FSDP2 model and its optimizer to the folder `path`. All ranks call."""
+    team = team_for(Options(), options)
+    with team.operation("save"):
+        chosen = Options().updated(options, "save()")
+        refuse_trainer_options(chosen)
+        if step is not None and (not isinstance(step, int) or step < 0):
+            raise OptionError(f"Bad value {step!r} for 'step': expected a whole number.")
+        job = job_for(model, optimizer, scheduler, scaler)
+        store = open_store(path)
+        # Only a caller who asks for retention has said that the folder above is ours to look into.
+        target = Target(*store.parent()) if chosen.keep_last else Target(store)
+        states = {} if client_state is None else {"client_state": client_state}
+        omit = job.frozen_names() if exclude_frozen_parameters else ()
+        return saving.save(team, job, target, chosen, Contents(states, omit=omit, step=step))
+
+
+def load(
+    path: Location,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    scheduler: Any = None,
+    scaler: Any = None,
+    load_optimizer_states: bool = True,
+    strict: bool = True,
+    **options: Any,
+) -> tuple[str, Any]:
+    """Load the checkpoint at `path`, or the latest under it, in place. Returns its path and the client state."""
+    team = team_for(Options(), options)
+    with team.operation("load"):
+        Options().updated(options, "load()")
+        resuming = load_optimizer_states and job_for(model, optimizer).param_groups() is not None
+        request = Request(optimizer=load_optimizer_states, rng=resuming, strict=strict)
+        loaded = resume(team, lambda: job_for(model, optimizer, scheduler, scaler), path, None, request)
+    return loaded.path, loaded.client_state
+
+
+def gather_optimizer(
+    file: Location,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    keys: Keys = "name",
+    masters: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> str:
+    """Write the whole optimizer state of an engine, or of a model and its optimizer, to one file. All ranks call.
+
+    `keys="index"` gives torch's integer keys, `masters=True` adds the fp32 weights, and a name that ends in
+    `.safetensors` gives that format.
+    """
+    team = Team(Options().updated({"timeout": timeout}, "gather_optimizer()").timeout)
+    with team.operation("gather_optimizer"):
+        return gather.gather_optimizer(team, job_for(model, optimizer), file, keys=keys, masters=masters)
+
+
+def open(path: Location, tag: str | None = None) -> Checkpoint:
+    """Any checkpoint that can be read, lazily and with no process group."""
+    return Checkpoint(open_source(path, tag))

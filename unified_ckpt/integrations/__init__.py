@@ -1,0 +1,1 @@
+"""The hooks that `enable()` puts into DeepSpeed, Transformers and Accelerate."""

@@ -1,0 +1,145 @@
+"""`save_unified` and `load_unified` on every DeepSpeed engine, and the `unified_checkpoint` config key."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from deepspeed import DeepSpeedEngine
+
+from unified_ckpt.adapters.deepspeed import EngineJob, step_watchers
+from unified_ckpt.adapters.job import check_whole
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
+from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options, resume, team_for
+from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.locate import Locator
+from unified_ckpt.options import Options, from_deepspeed_config
+from unified_ckpt.source import Request, Source
+from unified_ckpt.storage import Location, open_store
+from unified_ckpt.verbs.load import load
+from unified_ckpt.verbs.save import Contents, Saved, Target, save
+
+# Set while Trainer builds its engine, which it then checks and saves by itself.
+managed: ContextVar[bool] = ContextVar("managed", default=False)
+
+
+def install(patches: Patches) -> None:
+    patches.set(DeepSpeedEngine, "save_unified", save_unified)
+    patches.set(DeepSpeedEngine, "load_unified", load_unified)
+    patches.wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+    patches.wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
+    for name, watcher in step_watchers().items():
+        patches.wrap(DeepSpeedEngine, name, watcher)
+    for cls in (DeepSpeedEngine, *DeepSpeedEngine.__subclasses__()):
+        if "__init__" in vars(cls):
+            patches.wrap(cls, "__init__", _initializer(cls))
+
+
+def configured(engine: Any) -> Options | None:
+    return from_deepspeed_config(EngineJob.config_of(engine))
+
+
+def save_unified(
+    engine: Any,
+    save_dir: Location = "checkpoints",
+    tag: object = None,
+    client_state: Any = None,
+    save_latest: bool = True,
+    exclude_frozen_parameters: bool = False,
+    **options: Any,
+) -> Saved:
+    """Save to `save_dir/tag`, which is `global_step<N>` by default. All ranks call."""
+    defaults = configured(engine) or Options()
+    team = team_for(defaults, options)
+    with team.operation("save_unified"):
+        chosen = defaults.updated(options, "save_unified()")
+        refuse_trainer_options(chosen)
+        job = EngineJob(engine)
+        name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        target = Target(open_store(save_dir), name, move_latest=save_latest, pinned=not save_latest)
+        states = {} if client_state is None else {"client_state": client_state}
+        return save(
+            team, job, target, chosen, Contents(states, omit=job.frozen_names() if exclude_frozen_parameters else ())
+        )
+
+
+def load_unified(
+    engine: Any,
+    load_dir: Location = "checkpoints",
+    tag: object = None,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    load_module_strict: bool = True,
+    *,
+    strict: bool = True,
+    **options: Any,
+) -> tuple[str, Any]:
+    """Load the latest checkpoint in `load_dir`, or `tag`, on any layout. Returns its path and the client state."""
+    defaults = configured(engine) or Options()
+    team = team_for(defaults, options)
+    with team.operation("load_unified"):
+        defaults.updated(options, "load_unified()")
+        request = _request(
+            load_optimizer_states, load_lr_scheduler_states, load_module_only, strict and load_module_strict
+        )
+        loaded = resume(team, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
+    return loaded.path, loaded.client_state
+
+
+def _request(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
+    rest = not module_only
+    return Request(optimizer and rest, scheduler and rest, progress=rest, rng=optimizer and rest, strict=strict)
+
+
+def _initializer(cls: type) -> Callable[..., None]:
+    def initialize(stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        stock(engine, *args, **kwargs)
+        # A subclass is whole only after its own constructor.
+        outermost = next(base for base in type(engine).__mro__ if hasattr(vars(base).get("__init__"), "__wrapped__"))
+        if outermost is cls and not managed.get() and (options := configured(engine)) is not None:
+            team = Team(options.timeout)
+            with team.operation("deepspeed.initialize"):
+                job = EngineJob(engine)
+                # Whether frozen weights will be saved is not known until the call.
+                check_at_start(team, job, options, job.frozen_names(), {})
+
+    return initialize
+
+
+def _save_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if configured(engine) is None:
+        check_whole(engine.module)
+        return stock(engine, *args, **kwargs)
+    save_unified(engine, *args, **kwargs)
+    return True
+
+
+def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(stock).bind(engine, *args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
+    request = _request(*(given[flag] for flag in flags))
+    tag = None if given["tag"] is None else str(given["tag"])
+    options = configured(engine)
+    team = Team((options or Options()).timeout)
+
+    def use(source: Source, _: bool) -> tuple[str, Any]:
+        if given["custom_load_fn"] is not None:
+            raise UnsupportedError(f"custom_load_fn needs a stock state dict, and {source.path} holds none.")
+        loaded = load(team, EngineJob(engine), source, request)
+        return loaded.path, loaded.client_state
+
+    with team.operation("load_checkpoint"):
+        locator = Locator(team, given["load_dir"])
+        if locator.holds_unified(tag):
+            try:
+                return locator.use_first(tag, use)
+            except CheckpointNotFoundError as error:
+                team.warn(str(error))
+                return None, None
+    return stock(engine, *args, **kwargs)

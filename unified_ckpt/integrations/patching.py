@@ -1,0 +1,40 @@
+"""Reversible patches of other libraries' classes and modules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from unified_ckpt.errors import UnsupportedError
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], None]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._undo)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self._undo.append(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Route calls through `wrapper`, which gets the stock function first."""
+        stock = getattr(owner, name, None)
+        if stock is None:
+            raise UnsupportedError(f"{owner.__name__} has no {name} in the installed release, which is not supported.")
+
+        @functools.wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        self.set(owner, name, patched)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
