@@ -12,5 +12,7 @@ os.environ.update(
     TORCHDYNAMO_DISABLE="1",
     TOKENIZERS_PARALLELISM="false",
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
 )
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.buckets"]

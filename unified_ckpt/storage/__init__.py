@@ -6,6 +6,7 @@ import re
 from unified_ckpt.errors import OptionError
 from unified_ckpt.storage.base import Sink, Store, check_name
 from unified_ckpt.storage.local import LocalStore
+from unified_ckpt.storage.remote import open_remote
 
 __all__ = ["LocalStore", "Location", "Sink", "Store", "check_name", "open_store", "split_file"]
 
@@ -18,12 +19,12 @@ def open_store(location: Location) -> Store:
     if not text or "\0" in text:
         raise OptionError(f"Expected a folder or a URL, got {location!r}.")
     # pathlib folds the two slashes of a URL into one.
-    url = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):/{1,2}(.*)", text, re.DOTALL)
+    url = re.fullmatch(r"\s*([A-Za-z][A-Za-z0-9+]+):/{1,2}(.*)", text, re.DOTALL)
     if url is None:
         return LocalStore(os.path.expanduser(text))
     if url[1].lower() == "file":
         return LocalStore("/" + url[2].lstrip("/"))
-    raise OptionError(f"{url[1]}:// URLs are not supported. Use a folder on a mounted file system.")
+    return open_remote(url[1].lower(), url[2].rstrip())
 
 
 def split_file(location: Location) -> tuple[Store, str]:

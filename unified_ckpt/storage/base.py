@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, OptionError
 
@@ -19,6 +23,16 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
+def unpublished_name(name: str) -> str:
+    """A name for a file that is on its way to becoming `name`."""
+    return f".{xxhash.xxh32_hexdigest(name.encode())}{secrets.token_hex(4)}.unified-tmp"
+
+
+def is_unpublished(entry: str, name: str | None = None) -> bool:
+    ours = re.fullmatch(r"\.[0-9a-f]{16}\.unified-tmp", entry) is not None
+    return ours and (name is None or entry[:9] == unpublished_name(name)[:9])
+
+
 class Sink(ABC):
     """A file being written. Its name shows nothing new until `publish`."""
 
@@ -28,7 +42,7 @@ class Sink(ABC):
 
     @abstractmethod
     def finish(self) -> None:
-        """Make the bytes durable."""
+        """Send or sync the bytes, so that `publish` has little left to do."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -80,8 +94,11 @@ class Store(ABC):
         """Durably delete a file, if it is there."""
 
     @abstractmethod
-    def tidy(self) -> None:
-        """Drop the unpublished files that dead writers left here, and then the folder if it is empty."""
+    def tidy(self, only: str | None = None) -> None:
+        """Drop what dead writers left here, or `only` those of one file, and then the folder if it is empty."""
+
+    def is_link(self) -> bool:
+        return False
 
     def read(self, name: str, most_bytes: int) -> bytes | None:
         """A whole small file, or None if there is none."""

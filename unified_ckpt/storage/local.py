@@ -6,8 +6,6 @@ import errno
 import fcntl
 import mmap
 import os
-import re
-import secrets
 import socket
 from collections import deque
 from collections.abc import Iterator
@@ -17,9 +15,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
-from unified_ckpt.storage.base import Bytes, Sink, Store
+from unified_ckpt.storage.base import Bytes, Sink, Store, is_unpublished, unpublished_name
 
-_UNPUBLISHED = re.compile(r"\.[0-9a-f]{16}\.unified-tmp")
 _BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
 _SECTOR = 4096
@@ -69,9 +66,14 @@ class LocalStore(Store):
         return LocalStore(folder), name
 
     def identity(self) -> str:
-        # The inode tells apart containers that share a host name and mount other disks at one path.
-        inode = os.stat(self.location).st_ino if os.path.exists(self.location) else None
-        return f"{socket.gethostname()} {os.path.realpath(self.location)} {inode}"
+        marks: list[object] = [socket.gethostname(), os.path.realpath(self.location)]
+        # Machines made from one image can share a host name and inodes; containers can mount other disks at one path.
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+            marks.append(file.read())
+        with suppress(OSError):
+            status = os.stat(self.location)
+            marks += [status.st_dev, status.st_ino]
+        return repr(marks)
 
     def entries(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
@@ -114,12 +116,15 @@ class LocalStore(Store):
             os.unlink(path)
             _sync_folder(os.path.dirname(path))
 
-    def tidy(self) -> None:
+    def tidy(self, only: str | None = None) -> None:
         for name in self.entries():
-            if _UNPUBLISHED.fullmatch(name):
+            if is_unpublished(name, only):
                 self.remove(name)
         with suppress(OSError):
             os.rmdir(self.location)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.location)
 
 
 class _LocalSink(Sink):
@@ -127,7 +132,7 @@ class _LocalSink(Sink):
 
     def __init__(self, path: str, most_bytes: int) -> None:
         self._path = path
-        self._temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.unified-tmp")
+        self._temporary = os.path.join(os.path.dirname(path), unpublished_name(os.path.basename(path)))
         self._capacity = min(_BUFFER_BYTES, most_bytes + _SECTOR - most_bytes % _SECTOR)
         self._buffer = self._new_buffer()
         self._held = self._written = 0

@@ -1,0 +1,215 @@
+"""Every kind of store keeps the same promises."""
+
+import os
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from tests.support.buckets import KEY, SECRET, Proxy, free_ports
+from tests.support.ranks import error_of, run_ranks
+from unified_ckpt import CorruptCheckpointError, OptionError, StorageError
+from unified_ckpt.storage import open_store, remote
+
+slow = pytest.mark.slow
+PART = 5 << 20  # the least that S3 takes
+LARGE = random.Random(0).randbytes(2 * PART + 12345)
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    monkeypatch.setattr(remote, "PART_BYTES", PART)
+
+
+@pytest.fixture
+def gs_url(monkeypatch):
+    from gcp_storage_emulator.server import create_server
+
+    port = free_ports(1)[0]
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "true")
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
+        yield "gs://runs/a"
+
+
+@pytest.fixture
+def oss_url(s3_url, s3_server, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    for name, value in {"ENDPOINT": s3_server.endpoint, "ACCESS_KEY_ID": KEY, "ACCESS_KEY_SECRET": SECRET}.items():
+        monkeypatch.setenv(f"OSS_{name}", value)
+    return s3_url.replace("s3", "oss", 1)
+
+
+@pytest.fixture(params=["tmp_path", *(pytest.param(f"{kind}_url", marks=slow) for kind in ("s3", "oss", "gs"))])
+def store(request):
+    return open_store(request.getfixturevalue(request.param)).child("run [1]*")
+
+
+def test_files_round_trip_and_show_only_once_published(store):
+    assert (store.entries(), store.size("a"), store.read("a", 9)) == ({}, None, None)
+    store.write("a+b %20#?é", b"old")
+    store.write("deep/empty", b"")
+    with store.writing("a+b %20#?é", len(LARGE)) as sink:
+        for start in range(0, len(LARGE), 3_000_001):
+            sink.write(memoryview(LARGE)[start : start + 3_000_001])
+        assert store.read("a+b %20#?é", 9) == b"old"
+    assert store.entries() == {"a+b %20#?é": len(LARGE), "deep": None}
+    assert (store.size("deep"), store.read("deep/empty", 9)) == (None, b"")
+    buffer = memoryview(bytearray(PART + 2))
+    store.read_into("a+b %20#?é", PART - 1, buffer)
+    assert buffer == LARGE[PART - 1 : 2 * PART + 1]
+    assert store.child("deep").parent()[0].entries() == store.entries()
+    for _ in range(2):
+        store.remove("deep/empty")
+    assert store.child("deep").entries() == {}
+
+
+def test_short_and_missing_files_are_damage(store):
+    store.write("short", b"12345")
+    for name, offset, said in [("short", 3, "truncated"), ("short", 9, "truncated"), ("gone", 0, "missing")]:
+        kind, message = error_of(store.read_into, name, offset, memoryview(bytearray(4)))
+        assert kind is CorruptCheckpointError and f"{store.path(name)} is {said}" in message
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(store):
+    store.write("file", b"old")
+    with pytest.raises(ZeroDivisionError), store.writing("file", len(LARGE)) as sink:
+        sink.write(LARGE)
+        raise ZeroDivisionError
+    assert store.entries() == {"file": 3}
+
+
+def test_tidy_drops_what_a_dead_writer_left_and_nothing_else(store):
+    store.write("notes.unified-tmp", b"mine")
+    sink = store.create("file", len(LARGE))
+    sink.write(LARGE)
+    sink.finish()
+    store.tidy(only="another")
+    assert len(store.entries()) > 1
+    store.tidy()
+    assert store.entries() == {"notes.unified-tmp": 4}
+
+
+@slow
+def test_only_our_own_unfinished_uploads_are_aborted(s3_url, s3_server):
+    store = open_store(s3_url)
+    s3_server.client.create_multipart_upload(Bucket="runs", Key=store.key("theirs"))
+    sinks = [store.create(name, len(LARGE)) for name in ("failed", "dead")]
+    for sink in sinks:
+        sink.write(LARGE[:PART])
+        sink.finish()
+    assert len(s3_server.uploads(s3_url)) == 3
+    sinks[0].abort()
+    assert len(s3_server.uploads(s3_url)) == 2
+    store.tidy()
+    assert (s3_server.uploads(s3_url), s3_server.objects(s3_url)) == ([store.key("theirs")], {})
+
+
+@slow
+def test_parts_grow_so_that_any_file_fits_in_the_limit(s3_url, s3_server, monkeypatch):
+    monkeypatch.setattr(remote, "_MOST_PARTS", 2)
+    open_store(s3_url).write("file", LARGE)
+    assert s3_server.client.head_object(Bucket="runs", Key=open_store(s3_url).key("file"))["ETag"].endswith('-2"')
+
+
+@slow
+def test_more_parts_than_one_request_can_compose(gs_url, monkeypatch):
+    monkeypatch.setattr(remote, "PART_BYTES", 10)
+    store = open_store(gs_url)
+    store.write("file", LARGE[:705])
+    assert (store.entries(), store.read("file", 999)) == ({"file": 705}, LARGE[:705])
+
+
+@slow
+def test_a_listing_longer_than_a_page_is_whole(s3_url, s3_server):
+    store, names = open_store(s3_url), [f"rank-{n:05d}" for n in range(1003)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: s3_server.client.put_object(Bucket="runs", Key=store.key(name)), names))
+    assert store.entries() == dict.fromkeys(names, 0)
+
+
+@slow
+def test_lost_requests_and_answers_are_retried(s3_url, s3_server, monkeypatch):
+    faults = {"partNumber=1": "request", "partNumber=2": "answer", "POST ?uploadId": "answer", "GET /file ": "body"}
+
+    def rule(line):
+        return next((faults.pop(f) for f in list(faults) if all(word in line for word in f.split(" "))), None)
+
+    with Proxy(s3_server.port, rule) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        store = open_store(s3_url)
+        store.write("file", LARGE)
+        assert store.read("file", len(LARGE)) == LARGE
+    assert len(proxy.cuts) == 4
+    assert (s3_server.objects(s3_url), s3_server.uploads(s3_url)) == ({"file": len(LARGE)}, [])
+
+
+@slow
+def test_a_store_works_on_both_sides_of_a_fork(s3_url):
+    store = open_store(s3_url)
+    store.write("file", b"data")
+    assert run_ranks(1, store.read, "file", 9, seconds=60) == [b"data"]
+
+
+@slow
+def test_a_missing_bucket_is_named(gs_url, s3_url):
+    for url in ("gs://absent/a", "s3://absent/a"):
+        kind, message = error_of(open_store(url).entries)
+        assert kind is StorageError and "Create the bucket 'absent'" in message
+
+
+@slow
+def test_an_endpoint_that_is_down_is_named(s3_url, monkeypatch):
+    with Proxy(free_ports(1)[0], lambda line: None) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        kind, message = error_of(open_store(s3_url).entries)
+    assert kind is StorageError and proxy.endpoint in message
+
+
+@pytest.mark.parametrize("spelt", ["s3://b/x/y", " S3://b//x/./y/ ", "s3://b/x/y/\n", Path("s3://b/x/y")])
+def test_urls_as_people_type_them(spelt):
+    assert open_store(spelt).location == "s3://b/x/y"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://id:hunter2@b/x",
+        "s3://id:hun/hunter2@b/x",
+        "s3://b/x?Signature=hunter2",
+        "ftp://id:hunter2@b",
+        "s3://",
+        "s3://b/../x",
+    ],
+)
+def test_bad_urls_are_refused_without_repeating_secrets(url):
+    kind, message = error_of(open_store, url)
+    assert kind is OptionError and "hunter2" not in message
+
+
+@pytest.mark.parametrize("scheme, module", [("s3", "s3fs"), ("oss", "s3fs"), ("gs", "gcsfs.core")])
+def test_a_missing_extra_is_named(scheme, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setenv("OSS_ENDPOINT", "127.0.0.1")
+    kind, message = error_of(open_store, f"{scheme}://b/x")
+    assert kind is StorageError and f'pip install "unified_ckpt[{scheme}]"' in message
+
+
+def test_oss_needs_an_endpoint(monkeypatch):
+    monkeypatch.delenv("OSS_ENDPOINT", raising=False)
+    assert error_of(open_store, "oss://b/x")[1].startswith("oss:// URLs need OSS_ENDPOINT")
+
+
+def test_files_and_folders_get_the_umask(tmp_path):
+    before = os.umask(0o002)
+    try:
+        open_store(tmp_path).write("a/b", b"x")
+    finally:
+        os.umask(before)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("a", "a/b")] == [0o775, 0o664]

@@ -1,0 +1,186 @@
+"""Folders in an object store."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, OptionError, StorageError
+from unified_ckpt.storage.base import Bytes, Sink, Store, check_name, is_unpublished, unpublished_name
+from unified_ckpt.storage.services import IN_FLIGHT, SERVICES, Service
+
+# S3 and OSS take up to 10,000 parts of up to 5 GiB. All but the last must have 5 MiB on S3 and 100 KB on OSS.
+PART_BYTES = 16 << 20
+_MOST_PARTS = 10_000
+_PARTS_IN_FLIGHT = 8
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w-]+=[^\s\"']*")
+
+
+def open_remote(scheme: str, rest: str) -> RemoteStore:
+    # The URL is not repeated in these errors: what is wrong with it may be a secret.
+    if scheme not in SERVICES:
+        raise OptionError(f"{scheme}:// URLs are not supported. Use s3://, gs://, oss:// or a mounted folder.")
+    bucket, _, prefix = rest.partition("/")
+    if not re.fullmatch(r"\w[\w.-]*", bucket, re.ASCII) or re.search(r"\?[\w-]+=", prefix):
+        raise OptionError(
+            f"Expected {scheme}://BUCKET/FOLDER, with no credentials, port or query. "
+            f"Credentials come from {SERVICES[scheme].credentials}."
+        )
+    prefix = "/".join(part for part in prefix.split("/") if part not in ("", "."))
+    return RemoteStore(scheme, SERVICES[scheme](bucket), prefix and check_name(prefix, "folder"))
+
+
+class RemoteStore(Store):
+    readers = IN_FLIGHT
+
+    def __init__(self, scheme: str, service: Service, folder: str) -> None:
+        self._scheme, self.service, self._folder = scheme, service, folder
+        self.location = f"{scheme}://{service.bucket}/{folder}".rstrip("/")
+
+    def key(self, name: str) -> str:
+        return f"{self._folder}/{name}" if self._folder else name
+
+    def child(self, name: str) -> RemoteStore:
+        return RemoteStore(self._scheme, self.service, self.key(name))
+
+    def parent(self) -> tuple[RemoteStore, str]:
+        folder, _, name = self._folder.rpartition("/")
+        return RemoteStore(self._scheme, self.service, folder), name
+
+    def identity(self) -> str:
+        return self.location
+
+    def entries(self) -> dict[str, int | None]:
+        prefix = self.key("")
+        with self.explained("list", ""):
+            found = {key[len(prefix) :].rstrip("/"): size for key, size in self.service.list(prefix)}
+        found.pop("", None)  # consoles mark a folder with an empty object
+        return found
+
+    def size(self, name: str) -> int | None:
+        with self.explained("read", name), suppress(FileNotFoundError):
+            return self.service.size(self.key(name))
+        return None
+
+    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
+        if not buffer:
+            return
+        with self.explained("read", name):
+            try:
+                data = self.service.get(self.key(name), offset, offset + len(buffer))
+            except Exception:
+                # Each service has its own error for a range past the end.
+                size = self.size(name)
+                if size is None:
+                    raise CorruptCheckpointError(f"{self.path(name)} is missing.") from None
+                if size > offset:
+                    raise
+                data = b""
+        if len(data) != len(buffer):
+            raise CorruptCheckpointError(
+                f"{self.path(name)} is truncated: it ends before byte {offset + len(buffer):,}."
+            )
+        buffer[:] = data
+
+    def create(self, name: str, most_bytes: int) -> Sink:
+        folder, _, name = name.rpartition("/")
+        return _Upload(self.child(folder) if folder else self, name, most_bytes)
+
+    def remove(self, name: str) -> None:
+        with self.explained("delete", name):
+            self.service.delete(self.key(name))
+
+    def tidy(self, only: str | None = None) -> None:
+        for note in self.entries():
+            if is_unpublished(note, only):
+                name, _, upload = (self.read(note, 4096) or b"").decode(errors="replace").partition("\n")
+                if upload:
+                    with self.explained("abort the upload of", name):
+                        self.service.drop(self.key(name), upload, self.key(note))
+                self.remove(note)
+
+    @contextmanager
+    def explained(self, doing: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            # s3fs turns the service's answer into an OSError, and keeps the code in its cause.
+            answer = getattr(error.__cause__, "response", None)
+            code = answer["Error"].get("Code") if isinstance(answer, dict) else type(error).__name__
+            advice = ""
+            if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
+                advice = f" Create the bucket {self.service.bucket!r}, or check its name and the endpoint."
+            elif isinstance(error, PermissionError) or re.search("Credential|Token|Forbidden|401", f"{code} {error}"):
+                advice = f" Check the credentials and their rights. They come from {self.service.credentials}."
+            cause = _URL_SECRETS.sub("", f"{code}: {error}").rstrip(".")
+            # Not chained: a client's traceback can hold signed URLs.
+            raise StorageError(f"Cannot {doing} {self.path(name)}: {cause}.{advice}") from None
+
+
+class _Upload(Sink):
+    """A file of less than a part is one request. A larger one goes up in parts, several at a time.
+
+    No listing shows an unfinished upload, so a small object notes it for `tidy`, in case this process dies.
+    """
+
+    def __init__(self, store: RemoteStore, name: str, most_bytes: int) -> None:
+        self._store, self._service, self._name, self._key = store, store.service, name, store.key(name)
+        self._note = store.key(unpublished_name(name))
+        self._part_bytes = max(PART_BYTES, -(-most_bytes // _MOST_PARTS))
+        self._buffer = bytearray()
+        self._upload: str | None = None
+        self._parts: list[Any] = []
+        self._pending: deque[Future[Any]] = deque()
+        self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "unified_ckpt-upload")
+
+    def write(self, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            room = self._part_bytes - len(self._buffer)
+            self._buffer += rest[:room]
+            rest = rest[room:]
+            if len(self._buffer) == self._part_bytes:
+                self._send(leaving=_PARTS_IN_FLIGHT - 1)
+
+    def finish(self) -> None:
+        if self._upload is not None:
+            self._send(leaving=0)
+
+    def publish(self) -> None:
+        with self._store.explained("write", self._name):
+            if self._upload is None:
+                self._service.put(self._key, bytes(self._buffer))
+                return
+            self._service.complete(self._key, self._upload, self._note, self._parts)
+        self._upload = None
+        with suppress(Exception):
+            self._service.delete(self._note)
+
+    def abort(self) -> None:
+        # Waits, because a part that lands after the abort would be kept and billed.
+        self._pool.shutdown(cancel_futures=True)
+        self._buffer = bytearray()
+        if self._upload is not None:
+            upload, self._upload = self._upload, None
+            with suppress(Exception):
+                self._service.drop(self._key, upload, self._note)
+                self._service.delete(self._note)
+
+    def _send(self, leaving: int) -> None:
+        with self._store.explained("write", self._name):
+            if self._upload is None:
+                self._upload = self._service.begin(self._key, self._note)
+                self._service.put(self._note, f"{self._name}\n{self._upload}".encode())
+            if self._buffer:
+                number = len(self._parts) + len(self._pending) + 1
+                part = (self._key, self._upload, number, bytes(self._buffer))
+                self._pending.append(self._pool.submit(self._service.put_part, *part))
+                self._buffer.clear()
+            while len(self._pending) > leaving:
+                self._parts.append(self._pending.popleft().result())
