@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -15,6 +16,7 @@ from unified_ckpt.errors import OptionError
 
 FLAG = "unified_checkpoint"
 CONFIG = "unified_checkpoint_config"
+VARIABLE = "UNIFIED_CHECKPOINT"
 DEFAULT_TIMEOUT = 1800.0
 
 
@@ -85,17 +87,20 @@ def parse_mapping(value: Any, key: str) -> dict[str, Any]:
     return dict(value or {})
 
 
+def switched(value: Any, where: str, base: Options | None = None) -> Options | None:
+    """The options after a switch that is true, false, a dict of options or unset. None means that the format is off."""
+    if value is None:
+        return base
+    if isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith("{")):
+        return (base or Options()).updated(parse_mapping(value, where), where)
+    return (base or Options()) if parse_switch(value, where) else None
+
+
 def from_deepspeed_config(config: Mapping[str, Any]) -> Options | None:
-    """The options that a DeepSpeed config sets, or None if it leaves the format off."""
+    """The options that a DeepSpeed config sets, over those of the environment."""
     _refuse_near_misses(config)
-    value = config.get(FLAG)
-    if not isinstance(value, Mapping):
-        if not parse_switch(value, FLAG):
-            return None
-        value = {}
-    return Options().updated(
-        {**value, **parse_mapping(config.get(CONFIG), CONFIG)}, f"{FLAG!r} of the DeepSpeed config"
-    )
+    options = switched(config.get(FLAG), FLAG, switched(os.environ.get(VARIABLE) or None, VARIABLE))
+    return options and options.updated(parse_mapping(config.get(CONFIG), CONFIG), CONFIG)
 
 
 def _refuse_near_misses(config: Mapping[str, Any]) -> None:

@@ -66,6 +66,8 @@ class Target:
     move_latest: bool = False
     # A pinned save is never deleted by retention, and never taken as the latest while there is another.
     pinned: bool = False
+    # The caller's own retention. All ranks call it after the commit, and are told if they are their folder's keeper.
+    then: Callable[[Team, bool], None] = lambda team, keeper: None
 
     @property
     def folder(self) -> Store:
@@ -93,6 +95,7 @@ def save(team: Team, adapter: Adapter, target: Target, options: Options, content
         team.barrier()
         if target.tag is not None:
             retention.thin_out(team, target.root, target.tag, save_id, options.keep_last, keeper)
+        target.then(team, keeper)
     log.info("Saved %s", folder.location)
     return Saved(folder.location)
 
