@@ -28,10 +28,10 @@ def enable() -> None:
     """Hook into DeepSpeed, Transformers and Accelerate. Call it before building arguments or parsers."""
     if _patches:
         return
-    from unified_ckpt.integrations import engine
+    from unified_ckpt.integrations import accelerator, engine, trainer
 
     try:
-        for integration in (engine,):
+        for integration in (engine, trainer, accelerator):
             integration.install(_patches)
     except BaseException:
         _patches.undo()

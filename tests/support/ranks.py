@@ -48,7 +48,8 @@ def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False,
         failures = "".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
         results = [Path(folder, f"{n}.result") for n in range(world)]
         if not may_die:
-            assert not failures, failures
+            if failures:
+                raise AssertionError(failures)
             assert all(path.exists() for path in results), f"exit codes: {[rank.exitcode for rank in ranks]}"
         return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
 

@@ -10,6 +10,7 @@ import torch
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import OptionError
+from unified_ckpt.fragment import Catalog
 from unified_ckpt.locate import Locator
 from unified_ckpt.options import Options
 from unified_ckpt.source import Request
@@ -31,13 +32,13 @@ def refuse_trainer_options(options: Options) -> None:
         raise OptionError("'remote_dir' is an option of Trainer. Here, give the URL as the folder to save in.")
 
 
-def check_at_start(team: Team, job: Job, options: Options, omit: Collection[str], states: Mapping[str, Any]) -> None:
+def check_at_start(team: Team, job: Job, options: Options, omit: Collection[str], states: Mapping[str, Any]) -> Catalog:
     """Do all of a save but the writing, so that a job that cannot be saved fails before it has trained."""
     with torch.no_grad():
         job.check_optimizer(options.gather_optimizer)
         capture = job.capture(omit=omit)
         capture.states.update(states)
-        agree(team, capture)
+        return agree(team, capture).catalog
 
 
 def resume(team: Team, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request) -> Loaded:

@@ -83,14 +83,14 @@ def load_unified(
     team = team_for(defaults, options)
     with team.operation("load_unified"):
         defaults.updated(options, "load_unified()")
-        request = _request(
+        request = request_for(
             load_optimizer_states, load_lr_scheduler_states, load_module_only, strict and load_module_strict
         )
         loaded = resume(team, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
     return loaded.path, loaded.client_state
 
 
-def _request(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
+def request_for(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
     rest = not module_only
     return Request(optimizer and rest, scheduler and rest, progress=rest, rng=optimizer and rest, strict=strict)
 
@@ -123,7 +123,7 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
     call.apply_defaults()
     given = call.arguments
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
-    request = _request(*(given[flag] for flag in flags))
+    request = request_for(*(given[flag] for flag in flags))
     tag = None if given["tag"] is None else str(given["tag"])
     options = configured(engine)
     team = Team((options or Options()).timeout)

@@ -13,7 +13,7 @@ _ABSENT = object()
 
 class Patches:
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def __bool__(self) -> bool:
         return bool(self._undo)
@@ -22,6 +22,10 @@ class Patches:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         self._undo.append(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def set_item(self, table: dict[str, Any], key: str, value: Any) -> None:
+        table[key] = value
+        self._undo.append(lambda: table.pop(key, None))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls through `wrapper`, which gets the stock function first."""

@@ -1,0 +1,144 @@
+"""With only the rank count or the backend changed, a resumed Trainer run is the same run."""
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.support import models
+from tests.support.oracle import assert_same_state
+from tests.support.ranks import run_ranks
+from tests.support.trainers import Samples, Stream, assert_same_run, fit, resumed_copy, run_trainer
+
+
+@pytest.mark.parametrize(
+    "make_model, saved, others",
+    [
+        (models.llama, (2, "zero2"), [(3, "zero2"), (1, "zero3"), (2, "ddp")]),
+        (models.llama, (2, "zero3"), [(3, "fsdp2")]),
+        (models.llama, (2, "fsdp2"), [(1, "zero2"), (3, "fsdp2")]),
+        (models.gpt2, (1, "plain"), [(3, "ddp"), (2, "zero1")]),
+        (models.mixtral, (2, "ddp"), [(1, "ddp"), (3, "zero2")]),
+        (models.mixtral, (2, "zero2"), [(1, "plain")]),
+        (models.mixtral, (2, "zero3"), [(3, "fsdp2")]),
+        (models.mixtral, (2, "fsdp2"), [(1, "zero2")]),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_the_config_untouched_gives_the_same_run(tmp_path, make_model, saved, others):
+    unbroken = run_trainer(saved[0], tmp_path / "run", saved[1], make_model=make_model, data=Samples(24), max_steps=7)
+    for layout in [saved, *others] if make_model is models.llama else others:
+        resumed = resumed_copy(tmp_path, 3, *layout, make_model=make_model, data=Samples(24), max_steps=7)
+        assert_same_state(resumed.states["start"], unbroken.states[3])
+        assert_same_run(resumed, unbroken, after=3, tolerance=0 if layout == saved else 1e-4)
+        assert len([line for line in resumed.warnings if "Keeping the global batch" in line]) == (layout[0] != saved[0])
+
+
+def test_one_rank_to_three_lowers_the_per_device_batch_and_never_raises_it(tmp_path):
+    settings = {"per_device_train_batch_size": 6, "after": lambda trainer: trainer.args.per_device_train_batch_size}
+    unbroken = run_trainer(1, tmp_path / "run", **settings)
+    resumed = resumed_copy(tmp_path, 3, 3, "zero2", **settings)
+    assert_same_run(resumed, unbroken, after=3)
+    assert resumed.warnings == [
+        "Keeping the global batch of 12: saved as 1 x batch 6 x accumulation 2, "
+        "resuming as 3 x batch 4 x accumulation 1."
+    ]
+    assert resumed.extra == 6
+
+
+def test_batch_and_accumulation_may_trade_places(tmp_path):
+    unbroken = run_trainer(
+        2,
+        tmp_path / "run",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=4,
+        num_train_epochs=1,
+        data=Samples(48),
+    )
+    resumed = resumed_copy(
+        tmp_path,
+        3,
+        2,
+        "zero2",
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=1,
+        num_train_epochs=1,
+        data=Samples(48),
+    )
+    assert_same_run(resumed, unbroken, after=3)
+    assert not resumed.warnings
+
+
+def test_resume_in_warm_up_at_an_epochs_end_and_in_a_later_epoch(tmp_path):
+    settings = {"warmup_steps": 4, "save_steps": 1}
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    for step, world in [(2, 3), (5, 1), (5, 2), (7, 2), (7, 1)]:
+        resumed = resumed_copy(tmp_path, step, world, "ddp", **settings | {"save_steps": 1})
+        assert_same_run(resumed, unbroken, after=step, tolerance=0 if world == 2 else 1e-4)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_last_step_that_is_padded_or_cut_short_keeps_its_samples(tmp_path, drop_last):
+    settings = {"data": Samples(57), "dataloader_drop_last": drop_last}
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    for world in (1, 3):
+        assert_same_run(resumed_copy(tmp_path, 3, world, "ddp", **settings), unbroken, after=3)
+
+
+def test_a_second_resize_follows_the_first(tmp_path):
+    settings = {"data": Samples(53)}
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    resumed_copy(tmp_path, 3, 1, "zero2", stop=7, **settings)
+    assert_same_run(run_trainer(3, tmp_path / "resumed", "ddp", resume=True, **settings), unbroken, after=7)
+
+
+@pytest.mark.parametrize("length", [1000, 48])
+def test_a_stream_goes_on_at_the_next_sample(tmp_path, length):
+    settings = {"data": Stream(length), "max_steps": 9}
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    for step, world in [(3, 1), (6, 3)]:
+        assert_same_run(resumed_copy(tmp_path, step, world, "ddp", **settings), unbroken, after=step)
+
+
+def test_numbers_in_the_deepspeed_config_are_kept_in_step(tmp_path):
+    keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+    written = dict(zip(keys, (12, 3, 2)))
+    schedule = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
+    written |= {"scheduler": {"type": "WarmupDecayLR", "params": schedule}, "unified_checkpoint": True}
+    settings = {"ds_extra": written, "unified_checkpoint": False, "warmup_steps": 4}
+    unbroken = run_trainer(2, tmp_path / "run", "zero2", **settings)
+    settings["after"] = lambda trainer: tuple(getattr(trainer.model_wrapped, key)() for key in keys)
+    resumed = resumed_copy(tmp_path, 3, 1, "zero2", **settings)
+    assert_same_run(resumed, unbroken, after=3)
+    assert resumed.extra == (12, 3, 4)
+
+
+def test_dropout_is_exact_on_the_same_ranks_and_each_rank_has_a_repeatable_stream_on_others(tmp_path):
+    class Draws(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            draws.append(torch.rand(1).item())
+
+    draws = []
+    settings = {
+        "make_model": lambda: models.llama(attention_dropout=0.3),
+        "trainer_keywords": {"callbacks": [Draws()]},
+        "after": lambda trainer: draws,
+        "max_steps": 6,
+    }
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    assert_same_run(resumed_copy(tmp_path, 3, 2, "ddp", **settings), unbroken, after=3, tolerance=0)
+    resumed_copy(tmp_path, 3, 1, "ddp", stop=4, **settings)
+    checkpoint = str(tmp_path / "resumed" / "checkpoint-4")
+    first, again = (run_ranks(3, fit, tmp_path / name, resume=checkpoint, **settings) for name in "ab")
+    assert len({tuple(record.extra) for record in first}) == 3
+    assert [(r.extra, r.losses) for r in first] == [(r.extra, r.losses) for r in again]
+
+
+def test_grouping_by_length_is_exact_on_the_same_layout_and_warned_of_on_another(tmp_path):
+    settings = {"train_sampling_strategy": "group_by_length", "data": [Samples()[n] for n in range(60)]}
+    unbroken = run_trainer(2, tmp_path / "run", **settings)
+    same = resumed_copy(tmp_path, 6, 2, "ddp", **settings)
+    assert_same_run(same, unbroken, after=6, tolerance=0)
+    assert not same.warnings
+    other = resumed_copy(tmp_path, 3, 3, "ddp", **settings)
+    assert any("LengthGroupedSampler may depend on" in line for line in other.warnings)
+    assert other.seen(after=5) == dict.fromkeys(range(60), 1)

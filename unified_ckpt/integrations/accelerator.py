@@ -1,0 +1,225 @@
+"""`Accelerator.save_state` and `load_state`."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.scheduler import AcceleratedScheduler
+from torch.optim.lr_scheduler import LambdaLR
+
+from unified_ckpt.adapters import is_engine, job_for
+from unified_ckpt.adapters.job import Job
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchError, OptionError, UnsupportedError
+from unified_ckpt.format.manifest import MANIFEST
+from unified_ckpt.integrations import engine
+from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options
+from unified_ckpt.integrations.pacing import Pace, pace_of, rates_at, set_pace
+from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.locate import Locator
+from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
+from unified_ckpt.source import Match, Request, Source
+from unified_ckpt.storage import open_store
+from unified_ckpt.verbs.load import load
+from unified_ckpt.verbs.save import Contents, Target, save
+
+Stock = Callable[..., Any]
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(Accelerator, "__init__", _construct)
+    patches.wrap(Accelerator, "prepare", _prepare)
+    patches.wrap(Accelerator, "save_state", _save_state)
+    patches.wrap(Accelerator, "load_state", _load_state)
+
+
+@dataclass
+class _Trained:
+    """A prepared model with its optimizer and scheduler. The first is saved in the folder, the others below it."""
+
+    job: Job
+    # How often the scheduler is stepped for each step of the optimizer: once a process, as a rule.
+    ticks: int
+
+
+def _options(accelerator: Any) -> Options | None:
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    configured = from_deepspeed_config(plugin.deepspeed_config if plugin else {})
+    return switched(getattr(accelerator, "_unified_switch", None), FLAG, configured)
+
+
+def _construct(stock: Stock, accelerator: Any, *args: Any, unified_checkpoint: Any = None, **kwargs: Any) -> None:
+    switched(unified_checkpoint, FLAG)
+    stock(accelerator, *args, **kwargs)
+    accelerator._unified_switch = unified_checkpoint
+
+
+def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    known = len(accelerator._optimizers)
+    prepared = stock(accelerator, *args, **kwargs)
+    trains = len(accelerator._optimizers) > known and accelerator._models and not engine.managed.get()
+    if trains and (options := _options(accelerator)):
+        team = Team(options.timeout)
+        with team.operation("Accelerator.prepare"):
+            refuse_trainer_options(options)
+            for part in _parts(accelerator, complete=False):
+                check_at_start(team, part.job, options, part.job.frozen_names(), {})
+    return prepared
+
+
+def _parts(accelerator: Any, complete: bool = True) -> list[_Trained]:
+    parts = []
+    used: set[int] = set()
+    for model in accelerator._models:
+        params = set(map(id, model.parameters()))
+        optimizers = [
+            optimizer
+            for optimizer in accelerator._optimizers
+            if (optimizer.optimizer is model.optimizer if is_engine(model) else _steps_any(optimizer, params))
+        ]
+        schedulers = [s for s in accelerator._schedulers if any(_drives(s, o) for o in optimizers)]
+        if optimizers[1:] or schedulers[1:]:
+            raise UnsupportedError("Unified checkpoints take one optimizer and one scheduler for each prepared model.")
+        used.update(map(id, optimizers + schedulers))
+        optimizer, scheduler = (found[0] if found else None for found in (optimizers, schedulers))
+        repeats = any(
+            type(s) is AcceleratedScheduler and s.step_with_optimizer and not s.split_batches for s in schedulers
+        )
+        ticks = accelerator.num_processes if repeats else 1
+        parts.append(_Trained(job_for(model, optimizer, scheduler, accelerator.scaler), ticks))
+    strays = [x for x in accelerator._optimizers + accelerator._schedulers if id(x) not in used]
+    if complete and (strays or not parts):
+        raise UnsupportedError("Each prepared optimizer and scheduler must belong to a prepared model.")
+    return parts
+
+
+def _steps_any(optimizer: Any, params: set[int]) -> bool:
+    return any(id(param) in params for group in optimizer.param_groups for param in group["params"])
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    driven = getattr(scheduler.scheduler, "optimizer", None)
+    return getattr(driven, "param_groups", None) is optimizer.param_groups
+
+
+def _stateful_loaders(accelerator: Any) -> list[Any]:
+    return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
+
+
+def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if (options := _options(accelerator)) is None:
+        return stock(accelerator, output_dir, *args, **kwargs)
+    team, project = Team(options.timeout), accelerator.project_configuration
+    with team.operation("save_state"):
+        if not accelerator.sync_gradients:
+            raise JobStateError(
+                "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
+            )
+        target = _target(accelerator, team, output_dir, options)
+        if project.automatic_checkpoint_naming:
+            options = options.updated({"keep_last": project.total_limit or options.keep_last})
+        parts = _parts(accelerator)
+        for hook in accelerator._save_model_state_pre_hook.values():
+            os.makedirs(target.folder.location, exist_ok=True)
+            hook(accelerator._models, [{} for _ in parts], target.folder.location)
+        token = team.broadcast(secrets.token_hex(8))
+        shared = {
+            "accelerate": {"step": accelerator.step, "iteration": project.iteration + 1, "models": len(parts)},
+            "registered": [thing.state_dict() for thing in accelerator._custom_objects],
+            "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
+        }
+        # The first model goes last, since its manifest commits the whole.
+        for number, part in reversed(list(enumerate(parts))):
+            pace = pace_of(part.job.scheduler)
+            states = {"part": {"token": token, "ticks": int(part.ticks * (pace.rate if pace else 1))}}
+            omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
+            place = Target(target.folder.child(f"model_{number}")) if number else target
+            save(team, part.job, place, options, Contents(states if number else states | shared, omit=omit))
+    project.iteration += 1
+    return target.folder.location
+
+
+def _target(accelerator: Any, team: Team, output_dir: Any, options: Options) -> Target:
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        store = open_store(output_dir)
+        return Target(*store.parent()) if options.keep_last else Target(store)
+    locator = Locator(team, os.path.join(accelerator.project_dir, "checkpoints"))
+    target = Target(locator.root, f"checkpoint_{accelerator.save_iteration}")
+    if MANIFEST in locator.entries(target.folder):
+        raise OptionError(f"{target.folder.location} exists. Resume with load_state, or set a later iteration.")
+    return target
+
+
+def _load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    location = input_dir
+    if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
+        location = os.path.join(accelerator.project_dir, "checkpoints")
+    team = Team((_options(accelerator) or Options()).timeout)
+    with team.operation("load_state"):
+        if location is not None and (locator := Locator(team, location)).holds_unified(None):
+            strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
+            optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
+            request = engine.request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
+            return locator.use_first(None, lambda source, _: _load_all(accelerator, team, source, request))
+    return stock(accelerator, input_dir, *args, **kwargs)
+
+
+def _load_all(accelerator: Any, team: Team, source: Source, request: Request) -> None:
+    parts, states = _parts(accelerator), source.states()
+    saved = states.get("accelerate", {"models": 1})
+    counts = (saved["models"], len(states.get("registered", [])))
+    if counts != (len(parts), len(accelerator._custom_objects)):
+        raise MismatchError(
+            f"{source.path} holds {counts[0]} models and {counts[1]} registered objects. "
+            f"This accelerator has {len(parts)} and {len(accelerator._custom_objects)}."
+        )
+    sources = [source, *(Locator(team, f"{source.path}/model_{n}").newest() for n in range(1, len(parts)))]
+    for other in sources[1:]:
+        if other.states()["part"]["token"] != states["part"]["token"]:
+            raise CorruptCheckpointError(f"{other.path} is from another save than {source.path}.")
+    for hook in accelerator._load_model_state_pre_hook.values():
+        hook(list(accelerator._models), source.path)
+    for part, stored in reversed(list(zip(parts, sources))):
+        match = load(team, part.job, stored, request).match
+        if request.scheduler and part.job.scheduler is not None:
+            _keep_schedule(part, match.states.get("part", {}).get("ticks", 1))
+    _restore_the_rest(accelerator, team, match)
+
+
+def _restore_the_rest(accelerator: Any, team: Team, match: Match) -> None:
+    saved = match.states.get("accelerate", {})
+    accelerator.step = saved.get("step", 0)
+    accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
+    for thing, state in zip(accelerator._custom_objects, match.states.get("registered", [])):
+        thing.load_state_dict(state)
+    loaders = _stateful_loaders(accelerator)
+    if loaders and not match.same_ranks:
+        team.warn("A stateful data loader's position holds only on the ranks that saved it, so it starts afresh.")
+        return
+    for loader, state in zip(loaders, match.states.get("loaders", [])):
+        loader.load_state_dict(state)
+
+
+def _keep_schedule(part: _Trained, saved_ticks: int) -> None:
+    """Keep the learning rate's course when the scheduler is now stepped more or less often than it was."""
+    scheduler, ratio = part.job.scheduler, Fraction(saved_ticks, part.ticks)
+    if not isinstance(scheduler, LambdaLR):
+        # Its state holds its lengths too, in the old ticks.
+        if ratio != 1 or pace_of(scheduler):
+            set_pace(scheduler, Pace(Fraction(0), ratio))
+        return
+
+    # Its lengths come from the script, which may count optimizer steps times processes, or batches.
+    def gap(position: int) -> float:
+        return sum(abs(now - then) for now, then in zip(rates_at(scheduler, position), scheduler.get_last_lr()))
+
+    moved = math.floor(scheduler.last_epoch / ratio)
+    if gap(moved) <= gap(scheduler.last_epoch) + 1e-15:
+        scheduler.last_epoch, scheduler._step_count = moved, moved + 1

@@ -1,0 +1,244 @@
+"""The seams of Trainer. Each wrapper calls the stock method unless a session has taken its job over."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+from transformers import Trainer, TrainerState
+from transformers.trainer_utils import has_length
+
+from unified_ckpt.adapters.job import check_whole
+from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
+from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, log
+from unified_ckpt.format.reader import UnifiedSource
+from unified_ckpt.integrations import engine
+from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.integrations.trainer import batches, folders, saving
+from unified_ckpt.integrations.trainer.arguments import options_of
+from unified_ckpt.integrations.trainer.data import POSITIONED
+from unified_ckpt.integrations.trainer.session import Session, saving_session, session_of
+from unified_ckpt.locate import Locator
+from unified_ckpt.source import Source
+
+Stock = Callable[..., Any]
+# For the functions that Trainer calls without passing itself.
+_training: ContextVar[Session | None] = ContextVar("training", default=None)
+
+
+def install(patches: Patches) -> None:
+    seams: dict[str, Stock] = {
+        "create_accelerator_and_postprocess": _create_accelerator,
+        "train": _train,
+        "set_initial_training_values": _initial_values,
+        "_init_training_state": _init_state,
+        "_prepare_for_training": _prepare,
+        "_run_epoch": _run_epoch,
+        "_finalize_training": _finalize,
+        "_save_checkpoint": _save_checkpoint,
+        "save_model": _save_model,
+        "_save_optimizer_and_scheduler": _unless_saving,
+        "_save_scaler": _unless_saving,
+        "_save_rng_state": _unless_saving,
+        "_load_from_checkpoint": _instead_on_resume(lambda session: None),
+        "_load_optimizer_and_scheduler": _instead_on_resume(Session.load),
+        "_load_scaler": _instead_on_resume(lambda session: None),
+        "_load_rng_state": _instead_on_resume(Session.restore_rng),
+        "_load_best_model": _load_best,
+    }
+    for name, wrapper in seams.items():
+        patches.wrap(Trainer, name, wrapper)
+    patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", _engine_load)
+    patches.wrap(transformers.trainer, "skip_first_batches", _skip_batches)
+    patches.set(TrainerState, "load_from_json", _state_loader(TrainerState.load_from_json.__func__))
+
+
+def _create_accelerator(stock: Stock, trainer: Any) -> None:
+    args = trainer.args
+    if options_of(args) is None:
+        if args.unified_checkpoint_config:
+            log.warning("unified_checkpoint_config has no effect, since unified_checkpoint is off.")
+        stock(trainer)
+        return
+    # Stock Trainer refuses some uses of save_only_model, whose weights it could not load into a sharded model.
+    only_model, args.save_only_model = args.save_only_model, False
+    try:
+        stock(trainer)
+    finally:
+        args.save_only_model = only_model
+    _refuse_backend(trainer)
+
+
+def _refuse_backend(trainer: Any) -> None:
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
+        raise UnsupportedError(FSDP1_REFUSAL)
+    if transformers.trainer.is_sagemaker_mp_enabled() or trainer.args.device.type == "xla":
+        raise UnsupportedError("Unified checkpoints do not support XLA or SageMaker's model parallelism.")
+
+
+def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    session = Session(trainer, options_of(trainer.args))
+    with ExitStack() as stack:
+        if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
+            _refuse_backend(trainer)
+            stack.enter_context(batches.applied(trainer, session.resume_from(*found)))
+            resume_from_checkpoint = _trainer_folder(found[0])
+        trainer._unified_session = session if session.saves or session.source else None
+        stack.callback(_training.reset, _training.set(session))
+        stack.callback(engine.managed.reset, engine.managed.set(True))
+        return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+
+
+def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None:
+    """The checkpoint to resume from, or None to leave the resume to stock Trainer."""
+    team, copy = session.team, folders.TRAINER_STATE
+    with team.operation("the search for a checkpoint"):
+        location = saving.run_folder(session).location if resume is True else resume
+        if not (session.saves or folders.holds_unified(team, location)):
+            # With the format off, a stock checkpoint is ours to load only where stock Trainer would go wrong.
+            try:
+                with team.attempt():
+                    source, saved = folders.find_resume(team, location)
+            except CheckpointError:
+                return None
+            return (source, saved) if source.catalog.world_size != team.size else None
+        locator = Locator(team, location)
+        if resume is True and not folders.numbered(locator.entries(locator.root)):
+            raise CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {location}.")
+        source, saved = folders.find_resume(team, location)
+        if (
+            isinstance(source, UnifiedSource)
+            and team.rank == 0
+            and source.store.size(copy)
+            and source.derived_fault(copy)
+        ):
+            team.warn(f"{source.store.path(copy)} has changed. It is only a copy: the run resumes as it was saved.")
+        return source, saved
+
+
+def _trainer_folder(source: Source) -> str:
+    """Stock DeepSpeed's files are one level below the folder that Trainer's subclasses look into."""
+    above = os.path.dirname(source.path)
+    return above if source.format != "unified" and folders.numbered([os.path.basename(above)]) else source.path
+
+
+def _state_loader(stock: Stock) -> Any:
+    def load_from_json(cls: Any, json_path: str) -> Any:
+        session = _training.get()
+        # Only until the load: after it, a callback may be asking for some other checkpoint's file.
+        if session is None or session.source is None or session.match is not None:
+            return stock(cls, json_path)
+        state = cls(**json.loads(session.saved["state"]))
+        state.train_batch_size = session.trainer._train_batch_size
+        return state
+
+    return classmethod(load_from_json)
+
+
+def _initial_values(stock: Stock, trainer: Any, args: Any, dataloader: Any) -> Any:
+    epochs, steps_an_epoch, examples, samples, total, rounds, last_step = values = stock(trainer, args, dataloader)
+    if (session := session_of(trainer)) is None or _training.get() is not session:
+        return values
+    session.match = None  # auto_find_batch_size starts over from here
+    course = session.plan(dataloader, rounds if has_length(dataloader) else None, last_step)
+    if course.epoch_samples is not None and (course.resized or course.rescaled):
+        epochs = course.epochs_needed
+    return epochs, steps_an_epoch, examples, samples, total, rounds, course.last_step
+
+
+def _init_state(stock: Stock, trainer: Any, last_step: int, steps: int, epochs: int, resume: Any, trial: Any) -> Any:
+    session = session_of(trainer)
+    if session is None or session.source is None or session.course is None:
+        return stock(trainer, last_step, steps, epochs, resume, trial)
+    # The checkpoint may be in a bucket or on another node, and the stock method wants to see a file.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, folders.TRAINER_STATE).touch()
+        stock(trainer, last_step, steps, epochs, folder, trial)
+    saving.find_best_again(session, json.loads(session.saved["state"]).get("best_model_checkpoint"), trial)
+    course = session.course
+    if course.step >= course.last_step:
+        return epochs, 0
+    return course.epoch, -(-course.samples // course.batch.total) * course.batch.accumulation
+
+
+def _prepare(stock: Stock, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+    if (session := session_of(trainer)) is None:
+        return stock(trainer, max_steps, *args, **kwargs)
+    prepared = stock(trainer, session.course.schedule_steps if session.course else max_steps, *args, **kwargs)
+    session.load()  # in case a subclass kept the call from us
+    if session.saves:
+        saving.check(session)
+    return prepared
+
+
+def _run_epoch(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    session = session_of(trainer)
+    call = inspect.signature(stock).bind(trainer, *args, **kwargs)
+    if session is not None and session.course is not None:
+        given = call.arguments
+        resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
+        given.update(session.begin_epoch(given["epoch"], given["train_dataloader"], resuming))
+    return stock(*call.args, **call.kwargs)
+
+
+def _skip_batches(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    return dataloader if getattr(dataloader, POSITIONED, False) else stock(dataloader, *args, **kwargs)
+
+
+def _finalize(stock: Stock, trainer: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    session = saving_session(trainer)
+    if session is None or trainer.args.save_total_limit != 1 or trainer.state.best_model_checkpoint is None:
+        return stock(trainer, trial, *args, **kwargs)
+    trainer.args.save_total_limit = None  # the stock deletion knows only one local disk
+    try:
+        result = stock(trainer, trial, *args, **kwargs)
+    finally:
+        trainer.args.save_total_limit = 1
+    saving.keep_only_best(session, trial)
+    return result
+
+
+def _save_checkpoint(stock: Stock, trainer: Any, model: Any, trial: Any) -> None:
+    if session := saving_session(trainer):
+        return saving.save_checkpoint(session, trial)
+    check_whole(unwrap(trainer.model))
+    return stock(trainer, model, trial)
+
+
+def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    session = session_of(trainer)
+    return saving.write_model_description(session) if session and session.staging else stock(trainer, *args, **kwargs)
+
+
+def _unless_saving(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    session = session_of(trainer)
+    return None if session and session.staging else stock(trainer, *args, **kwargs)
+
+
+def _instead_on_resume(action: Callable[[Session], None]) -> Stock:
+    def wrapper(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        session = _training.get()
+        if session is not None and session.trainer is trainer and session.source is not None:
+            return action(session)
+        return stock(trainer, *args, **kwargs)
+
+    return wrapper
+
+
+def _engine_load(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    session = _training.get()
+    return None if session and session.source and session.match is None else stock(*args, **kwargs)
+
+
+def _load_best(stock: Stock, trainer: Any) -> None:
+    session = session_of(trainer)
+    if session is None or not saving.load_best(session):
+        stock(trainer)

@@ -1,0 +1,39 @@
+"""Trainer's SIGTERM checkpoint, taken by all ranks together at the next step boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from unified_ckpt.comm import Team
+from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.integrations.trainer.session import saving_session
+
+
+def install(patches: Patches) -> None:
+    # At these points DeepSpeed has already stepped, or a batch has been taken, and Trainer has not counted it.
+    for event in ("on_step_begin", "on_pre_optimizer_step", "on_epoch_end"):
+        patches.wrap(JITCheckpointCallback, event, _not_now)
+    patches.wrap(JITCheckpointCallback, "on_step_end", _at_step_end)
+
+
+def _not_now(stock: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if saving_session(callback.trainer) else stock(callback, *args, **kwargs)
+
+
+def _at_step_end(stock: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    if not (callback.jit_manager and saving_session(callback.trainer)):
+        return stock(callback, args, state, control, **kwargs)
+    team = Team()
+    asked = torch.tensor(int(callback.jit_manager.is_checkpoint_requested), device=team.device)
+    if team.size > 1:
+        dist.all_reduce(asked)
+    if asked.item():
+        callback.jit_manager.is_checkpoint_requested = False
+        control.should_save, control.should_training_stop = False, True
+        callback.trainer._save_checkpoint(callback.trainer.model, trial=None)
+    return None

@@ -1,0 +1,174 @@
+"""A Trainer checkpoint: the fragments, with a normal model folder around them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer_callback import ExportableState
+
+from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.pytorch import unwrap
+from unified_ckpt.comm import Team
+from unified_ckpt.fragment import Catalog
+from unified_ckpt.integrations.common import check_at_start
+from unified_ckpt.integrations.trainer import folders
+from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
+from unified_ckpt.locate import Locator
+from unified_ckpt.source import Request
+from unified_ckpt.storage import Store, open_store
+from unified_ckpt.verbs import model_folder
+from unified_ckpt.verbs.export import Output
+from unified_ckpt.verbs.load import load
+from unified_ckpt.verbs.save import Contents, Target, save
+
+_WEIGHT_FILES = (model_folder.WEIGHTS_FILE, model_folder.ADAPTER_FILE, "pytorch_model.bin", "adapter_model.bin")
+
+
+def run_folder(session: Session, trial: Any = None) -> Store:
+    trainer, remote = session.trainer, session.options.remote_dir
+    local = trainer._get_output_dir(trial=trial)
+    if remote is None:
+        return open_store(local)
+    return open_store(remote) if trial is None else open_store(remote).child(os.path.basename(local))
+
+
+def check(session: Session) -> None:
+    """Refuse, before the first step, a run whose first save would fail."""
+    team, options = session.team, session.options
+    with team.operation("the check before training"):
+        job = session.job()
+        catalog = check_at_start(team, job, options, _frozen_base(team, job), {})
+        if team.rank == 0 and options.save_model_weights:
+            model_folder.model_outputs(unwrap(job.module), catalog)
+        if team.rank == 0 and options.remote_dir:
+            run_folder(session).entries()
+
+
+def save_checkpoint(session: Session, trial: Any) -> None:
+    trainer, team, args, options = session.trainer, session.team, session.trainer.args, session.options
+    step = trainer.state.global_step
+    name = f"checkpoint-{step}"
+    local = os.path.join(trainer._get_output_dir(trial=trial), name)
+    if trainer.hp_search_backend is None and trial is None:
+        trainer.store_flos()
+    with team.operation(f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
+        root = run_folder(session, trial)
+        _call_the_savers(session, local, staging)
+        _note_best(session, root, name)
+        job, state = session.job(), _exported_state(trainer)
+
+        def derive(catalog: Catalog) -> list[Output]:
+            weights = model_folder.model_outputs(unwrap(job.module), catalog) if options.save_model_weights else []
+            return [*weights, *_staged_files(staging), Output.of_bytes(folders.TRAINER_STATE, state.encode())]
+
+        # The copy among the fragments is the one that a resume reads, so it can never be from another save.
+        states = {"trainer": team.broadcast({"state": state, **session.record()}), EPOCH_RNG: session.epoch_rng}
+        contents = Contents(states, not args.save_only_model, _frozen_base(team, job), step, derive)
+        protected = {name, os.path.basename(trainer.state.best_model_checkpoint or name)}
+        rotation = partial(folders.rotate, root=root, limit=args.save_total_limit, protected=protected)
+        save(team, job, Target(root.child(name), then=rotation), options, contents)
+        if options.remote_dir:
+            open_store(local).tidy()
+    if args.push_to_hub and not options.remote_dir:
+        trainer._push_from_checkpoint(local)
+
+
+def write_model_description(session: Session) -> None:
+    """Let Trainer write the config, the tokenizer and the arguments, with stand-ins for the weights."""
+    if session.team.rank != 0:
+        return
+    job = session.job()
+    stand_ins = {}
+    if model_folder.has_adapters(unwrap(job.module)):
+        like = model_folder.placeholders(job.describe())
+        stand_ins = {name: torch.zeros([1] * tensor.ndim, device="cpu") for name, tensor in like.items()}
+    session.trainer._save(session.staging, state_dict=stand_ins)
+
+
+def load_best(session: Session) -> bool:
+    """Load the best checkpoint's weights, unless it is a stock one that stock Trainer can load."""
+    team, path = session.team, session.trainer.state.best_model_checkpoint
+    with team.operation("load_best_model_at_end"):
+        if not folders.holds_unified(team, path) and (session.source is None or session.source.format == "unified"):
+            return False
+        weights_only = Request(optimizer=False, scheduler=False, progress=False, rng=False)
+        load(team, session.job(), Locator(team, path).newest(), weights_only)
+    return True
+
+
+def find_best_again(session: Session, recorded: str | None, trial: Any) -> None:
+    """The best checkpoint so far may be in a bucket or on another node, or have moved with the run's folder."""
+    if recorded is not None:
+        with session.team.operation("the search for the best checkpoint"):
+            places = run_folder(session, trial).path(os.path.basename(recorded)), recorded
+            found = [place for place in places if _exists(session, place)]
+            session.trainer.state.best_model_checkpoint = found[0] if found else None
+
+
+def keep_only_best(session: Session, trial: Any) -> None:
+    """What `save_total_limit=1` means at the end of a run that has a best checkpoint."""
+    with session.team.operation("the end of training"):
+        root, best = run_folder(session, trial), os.path.basename(session.trainer.state.best_model_checkpoint)
+        view = root.identity()
+        keeper = session.team.all_gather(view).index(view) == session.team.rank
+        # Unless the best is here, it would leave the folder with nothing.
+        if _exists(session, root.path(best)):
+            folders.rotate(session.team, keeper, root, 1, {best})
+
+
+def _call_the_savers(session: Session, folder: str, staging: str) -> None:
+    """Trainer's own versions of these now write nothing into the folder, but a subclass's may."""
+    trainer = session.trainer
+    session.staging = staging
+    try:
+        os.makedirs(folder, exist_ok=True)
+        trainer.save_model(folder, _internal_call=True)
+        if not trainer.args.save_only_model:
+            trainer._save_optimizer_and_scheduler(folder)
+            trainer._save_scaler(folder)
+            trainer._save_rng_state(folder)
+    finally:
+        session.staging = None
+
+
+def _note_best(session: Session, root: Store, saving: str) -> None:
+    state = session.trainer.state
+    step = session.team.broadcast(state.best_global_step)
+    best = f"checkpoint-{step}"
+    if step and (best == saving or _exists(session, root.path(best))):
+        state.best_model_checkpoint = root.path(best)
+
+
+def _exists(session: Session, folder: str) -> bool:
+    locator = Locator(session.team, folder)
+    return bool(locator.entries(locator.root))
+
+
+def _exported_state(trainer: Any) -> str:
+    exported: dict[str, list[Any]] = {}
+    for callback in [*trainer.callback_handler.callbacks, trainer.control]:
+        if isinstance(callback, ExportableState):
+            exported.setdefault(type(callback).__name__, []).append(callback.state())
+    trainer.state.stateful_callbacks |= {name: states if states[1:] else states[0] for name, states in exported.items()}
+    return json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
+
+
+def _staged_files(staging: str) -> list[Output]:
+    files = [path for path in sorted(Path(staging).rglob("*")) if path.is_file() and path.name not in _WEIGHT_FILES]
+    return [Output.of_bytes(path.relative_to(staging).as_posix(), path.read_bytes()) for path in files]
+
+
+def _frozen_base(team: Team, job: Job) -> list[str]:
+    """A PEFT model's frozen weights, but for those that its adapter files need."""
+    model = unwrap(job.module)
+    if not model_folder.has_adapters(model):
+        return []
+    needed = team.broadcast(model_folder.adapter_names(model, job.describe()) if team.rank == 0 else None)
+    return [name for name in job.frozen_names() if name not in needed]

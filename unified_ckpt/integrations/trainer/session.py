@@ -1,0 +1,209 @@
+"""One call of `Trainer.train`: what it resumes from, and where it stands."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.data_loader import skip_first_batches
+
+from unified_ckpt.adapters import job_for, rng
+from unified_ckpt.adapters.job import Job
+from unified_ckpt.comm import Team
+from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
+from unified_ckpt.integrations.trainer import batches
+from unified_ckpt.integrations.trainer.course import Batch, Budget, Course, continued
+from unified_ckpt.integrations.trainer.data import POSITIONED, Feed, without_first
+from unified_ckpt.options import Options
+from unified_ckpt.source import Match, Request, Source
+from unified_ckpt.verbs.load import load
+
+EPOCH_RNG = "rng/epoch"
+
+
+def session_of(trainer: Any) -> Session | None:
+    return getattr(trainer, "_unified_session", None)
+
+
+def saving_session(trainer: Any) -> Session | None:
+    """The session, if it saves in our format."""
+    session = session_of(trainer)
+    return session if session and session.saves else None
+
+
+class Session:
+    def __init__(self, trainer: Any, options: Options | None) -> None:
+        self.trainer, self.saves, self.options = trainer, options is not None, options or Options()
+        self.team = Team(self.options.timeout)
+        self.typed = batches.current(trainer)
+        # The checkpoint being resumed, its Trainer section, and its state once it is loaded.
+        self.source: Source | None = None
+        self.saved: dict[str, Any] = {}
+        self.match: Match | None = None
+        # From the start of the current epoch or, in the epoch that was resumed, from the checkpoint.
+        self.course: Course | None = None
+        self.feed: Feed | None = None
+        self.epoch_rng = torch.get_rng_state()
+        # Where config and tokenizer files are collected while a checkpoint is being saved.
+        self.staging: str | None = None
+        self._reason: str | None = None
+
+    def job(self) -> Job:
+        trainer = self.trainer
+        return job_for(trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
+
+    def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
+        """Returns the batch settings to train with."""
+        self.source, self.saved = source, saved
+        if not saved.get("batch"):
+            self.team.warn(f"{source.path} does not record its batch settings. Taking them to be {self.typed}.")
+            return self.typed
+        before = Batch(**saved["batch"])
+        typed = saved.get("typed", before[:2])
+        batch, self._reason = batches.choose(self.typed, before, typed, self.options.global_batch)
+        if batch != self.typed:
+            self.team.warn(f"Keeping the global batch of {before.total}: saved as {before}, resuming as {batch}.")
+        return batch
+
+    def plan(self, loader: Any, rounds: int | None, last_step: int) -> Course:
+        """`rounds` and `last_step` are stock Trainer's micro batches in an epoch and steps in the run."""
+        trainer, args = self.trainer, self.trainer.args
+        batch, feed = batches.current(trainer), Feed(loader, trainer._train_batch_size)
+        # Accelerate's sequence parallelism wraps the loader later, and takes several steps over each batch.
+        feed.portable = feed.portable and trainer.get_sp_size() == 1
+        length = len(feed.sampler) if feed.portable else None if rounds is None else trainer.num_examples(loader)
+        budget, samples = Budget(args.max_steps, float(args.num_train_epochs)), feed.epoch_samples(batch.round, rounds)
+        course = Course(batch, budget, last_step, samples, length, schedule_steps=last_step)
+        if self.source is not None:
+            record = self.saved.get("course")
+            saved = Course.from_record(record) if record else self._inferred(course, feed)
+            course = continued(saved, course, feed.drop_last, feed.portable)
+            self._keep_shuffle(feed)
+            self._announce(saved, course, feed)
+            if args.ignore_data_skip:
+                course = replace(course, samples=0)
+        self.course, self.feed = course, feed
+        return course
+
+    def load(self) -> None:
+        if self.source is None or self.match is not None:
+            return
+        with self.team.operation("resume"):
+            job = self.job()
+            self.match = load(self.team, job, self.source, Request(rng=False)).match
+        if self.course and self.course.rescaled:
+            set_pace(job.scheduler, Pace(self.course.schedule_at, self.course.schedule_rate))
+
+    def restore_rng(self) -> None:
+        if self.match is not None:
+            job = self.job()
+            rng.restore(self.match, job.device, job.stream())
+
+    def begin_epoch(self, epoch: int, loader: Any, resuming: bool) -> dict[str, Any]:
+        """Note where the epoch starts. Returns what Trainer's loop must be given in place of its own values."""
+        assert self.course is not None and self.feed is not None
+        if not resuming:
+            moved = self.course.after(self.trainer.state.global_step - self.course.step)
+            self.course = replace(moved, epoch=epoch, samples=0)
+        course = self.course
+        dealt = self.feed.portable and (course.resized or course.rescaled)
+        if resuming and course.samples and self.match and EPOCH_RNG in self.match.states:
+            # The order of the epoch may have been drawn from this state. Trainer sets the step's own after that.
+            torch.set_rng_state(self.match.states[EPOCH_RNG])
+        elif resuming:
+            self.restore_rng()
+        self.epoch_rng = torch.get_rng_state()
+        if dealt and not (self.match and course.samples and EPOCH_RNG in self.match.states):
+            # The ranks' own generators have parted ways, and all must draw the same order.
+            self.epoch_rng = torch.Generator().manual_seed(self.trainer.args.seed + epoch).get_state()
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+        if not (dealt or course.rescaled):
+            return {}
+        loader = self.feed.dealt(course, self.epoch_rng) if dealt else self._skipped(loader, course)
+        setattr(loader, POSITIONED, True)
+        batch, done = course.batch, -(-course.samples // course.batch.total)
+        rounds = course.last_step * batch.accumulation
+        if course.epoch_samples is not None:
+            rounds = -(-course.samples_left(course.samples) // batch.round)
+        return {
+            "train_dataloader": loader,
+            "steps_in_epoch": done * batch.accumulation + rounds,
+            "num_update_steps_per_epoch": done - (-rounds // batch.accumulation),
+            "steps_trained_in_current_epoch": done * batch.accumulation,
+        }
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint must hold, beside Trainer's own state, for the run to go on."""
+        args, course = self.trainer.args, self.course
+        if course is not None:
+            course = course.after(self.trainer.state.global_step - course.step)
+            # An overflow skips the scheduler's step but not Trainer's.
+            pace = pace_of(self.job().scheduler)
+            course = replace(course, schedule_at=pace.at) if pace else course
+        return {
+            "batch": (course.batch if course else batches.current(self.trainer))._asdict(),
+            "typed": tuple(self.typed[:2]),
+            "course": course and course.record(),
+            "seeds": (args.seed, args.data_seed),
+            "shuffle_seed": getattr(self.feed and self.feed.sampler, "initial_seed", None),
+        }
+
+    def _skipped(self, loader: Any, course: Course) -> Any:
+        trainer, (rounds, extra) = self.trainer, divmod(course.samples, course.batch.round)
+        assert self.feed is not None
+        if extra and self.feed.streamed and loader.num_workers <= 1:
+            dataset, trainer.train_dataset = trainer.train_dataset, without_first(trainer.train_dataset, course.samples)
+            try:
+                return trainer.get_train_dataloader()
+            finally:
+                trainer.train_dataset = dataset
+        if extra:
+            self.team.warn(f"This data loader can only skip whole batches, so {extra} samples are seen again.")
+        return skip_first_batches(loader, rounds)
+
+    def _inferred(self, fresh: Course, feed: Feed) -> Course:
+        """The course of a stock checkpoint, which records steps alone."""
+        state = json.loads(self.saved["state"])
+        batch = Batch(**self.saved["batch"]) if self.saved.get("batch") else fresh.batch
+        samples = fresh.dataset_length
+        if batch == fresh.batch:
+            samples = fresh.epoch_samples
+        elif samples is not None and (feed.drop_last or batch.replicas > 1):
+            samples += -(samples % batch.round) if feed.drop_last else -samples % batch.round
+        last = state["max_steps"]
+        start = replace(fresh, batch=batch, epoch_samples=samples, last_step=last, schedule_steps=last)
+        return start.after(state["global_step"])
+
+    def _keep_shuffle(self, feed: Feed) -> None:
+        args, seed = self.trainer.args, self.saved.get("shuffle_seed")
+        if seed is None or getattr(feed.sampler, "initial_seed", seed) == seed:
+            return
+        if (args.seed, args.data_seed) == self.saved["seeds"]:
+            feed.sampler.initial_seed = seed
+        else:
+            self.team.warn("The seed has changed, so the data is shuffled anew: this epoch repeats and skips samples.")
+
+    def _announce(self, saved: Course, course: Course, feed: Feed) -> None:
+        warn, path = self.team.warn, self.source and self.source.path
+        if saved.dataset_length != course.dataset_length:
+            warn(
+                f"The dataset had {saved.dataset_length} samples when {path} was saved, and has "
+                f"{course.dataset_length} now. Its order has changed, so this epoch may repeat and skip samples."
+            )
+        if caveat := feed.caveat(saved.batch != course.batch):
+            warn(f"The rest of this epoch may repeat and skip samples: {caveat}.")
+        if course.step >= course.last_step:
+            warn(
+                f"{path} is at step {course.step} of {course.last_step}: this run has already finished, and nothing "
+                "is trained. Raise max_steps or num_train_epochs to go on."
+            )
+        elif saved.batch.total != course.batch.total:
+            warn(
+                f"The global batch changes from {saved.batch.total} to {course.batch.total}, since "
+                f"{self._reason or 'the batch size was lowered to fit'}. Going on from sample {course.samples} of "
+                f"epoch {course.epoch}, with the remaining steps and the learning-rate schedule rescaled: the run "
+                f"ends at step {course.last_step}, not {saved.last_step}."
+            )
