@@ -6,7 +6,10 @@ long as a slow disk needs, ends by naming who is missing, and leaves the trainin
 
 from __future__ import annotations
 
+import functools
 import marshal
+import os
+import secrets
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +27,8 @@ from unified_ckpt.options import DEFAULT_TIMEOUT
 _MOST_VALUE_BYTES = 4 << 20  # the store refuses values of 8 MB
 _GRACE_SECONDS = 3.0  # lets rank 0's verdict on a timeout arrive before the others give up by themselves
 Failure = tuple[str, str]  # the name of an error class, and its message
+# torchrun's store outlives a restarted job, dead ranks' messages and all. So keys carry a number of rank 0's process.
+_SESSION = "session"
 
 
 class Team:
@@ -38,7 +43,8 @@ class Team:
         self._round = 0
         self._agreed: CheckpointError | None = None
         if self.size > 1:
-            self._store = dist.PrefixStore("unified_ckpt", dist.distributed_c10d._get_default_store())
+            self._root = dist.PrefixStore("unified_ckpt", dist.distributed_c10d._get_default_store())
+            self._session: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -117,8 +123,8 @@ class Team:
     def _exchange(self, value: Any, combine: Callable[[list[Any]], Any], failure: Failure | None) -> Any:
         self._round += 1
         try:
-            self._put(f"post/{self.rank}", (self._doing, self._round, failure, value))
-            failure, result = self._lead(combine) if self.rank == 0 else self._follow()
+            post = (self._doing, self._round, failure, value, secrets.token_bytes(8))
+            failure, result = self._lead(post, combine) if self.rank == 0 else self._follow(post)
         except dist.DistError as error:
             failure = ("RankError", f"Lost the job's store during {self._doing}; rank 0 has probably died: {error}")
         if failure is None:
@@ -126,7 +132,16 @@ class Team:
         self._agreed = getattr(errors, failure[0])(failure[1])
         raise self._agreed
 
-    def _lead(self, combine: Callable[[list[Any]], Any]) -> tuple[Failure | None, Any]:
+    def _join(self, session: int) -> bool:
+        """Whether that is another session than before."""
+        changed, self._session = session != self._session, session
+        self._store = dist.PrefixStore(str(session), self._root)
+        return changed
+
+    def _lead(self, post: Any, combine: Callable[[list[Any]], Any]) -> tuple[Failure | None, Any]:
+        if self._join(_own_session(os.getpid())):
+            self._root.set(_SESSION, str(self._session))
+        self._put("post/0", post)
         present = list(range(self.size))
         if not self._wait([f"post/{rank}" for rank in present], self.timeout):
             present = self._present()
@@ -143,16 +158,28 @@ class Team:
             self._store.delete_key(f"post/{rank}")
         self._put("answer", (failure, result))
         for rank in present[1:]:
-            self._store.set(f"ready/{rank}", "")
+            self._store.set(f"ready/{rank}", posts[rank][4])
         return failure, result
 
-    def _follow(self) -> tuple[Failure | None, Any]:
-        if not self._wait([f"ready/{self.rank}"], self.timeout + _GRACE_SECONDS):
-            failure = self._absence(self._present())
-            self._store.delete_key(f"post/{self.rank}")
-            return failure, None
+    def _follow(self, post: Any) -> tuple[Failure | None, Any]:
+        mine, ready = f"post/{self.rank}", f"ready/{self.rank}"
+
+        def answered() -> bool:
+            if self._round == 1 and self._join(self._root.add(_SESSION, 0)):
+                self._put(mine, post)
+            # An answer may be to an earlier post, which this rank gave up on just as rank 0 came.
+            return self._store.check([ready]) and self._store.get(ready) == post[4]
+
+        if self._round == 1:
+            self._session = None
+        else:
+            self._put(mine, post)
+        if not self._poll(answered, self.timeout + _GRACE_SECONDS):
+            kind, message = self._absence(self._present())
+            self._store.delete_key(mine)
+            return (kind, message) if post[2] is None else (post[2][0], f"{post[2][1]}\n{message}"), None
         answer = self._get("answer")
-        self._store.delete_key(f"ready/{self.rank}")
+        self._store.delete_key(ready)
         return answer
 
     def _verdict(self, posts: dict[int, Any]) -> Failure | None:
@@ -210,6 +237,11 @@ class Team:
         first = self._store.get(key)
         rest = [self._store.get(f"{key}/{number}") for number in range(1, int.from_bytes(first[:4], "little"))]
         return marshal.loads(zlib.decompress(b"".join([first[4:], *rest])))
+
+
+@functools.cache
+def _own_session(process: int) -> int:
+    return secrets.randbits(62)
 
 
 def _describe(error: Exception) -> Failure:
