@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter
+import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -99,15 +99,19 @@ def slabs(shape: Shape, most: int) -> list[Box]:
 def covers_once(shape: Shape, boxes: Iterable[Box]) -> bool:
     """Whether the boxes cover every element of a tensor exactly once.
 
-    A box is a signed sum of the orthants at its corners, and orthants are linearly independent.
-    So the cover is exact if and only if every corner cancels but the origin's.
+    Give each slice of each axis a random width. An exact cover keeps the tensor's volume whatever the widths are,
+    and any other does so with a chance of one in 2^64 for each axis. The work is linear in the boxes.
     """
-    corners: Counter[Shape] = Counter()
+    # Not the `random` module, whose state belongs to the training run.
+    edges: list[dict[int, int]] = [defaultdict(lambda: secrets.randbits(64)) for _ in shape]
+    left = math.prod(edge[n] - edge[0] for edge, n in zip(edges, shape))
     for box in boxes:
-        if len(box.start) != len(shape) or not all(0 <= a < b <= n for a, b, n in zip(box.start, box.stop, shape)):
+        if not len(box.start) == len(box.size) == len(shape):
             return False
-        ends = [((a, 1), (b, -1)) if b < n else ((a, 1),) for a, b, n in zip(box.start, box.stop, shape)]
-        for corner in itertools.product(*ends):
-            corners[tuple(position for position, _ in corner)] += math.prod(sign for _, sign in corner)
-    left = {corner: count for corner, count in corners.items() if count}
-    return left == ({(0,) * len(shape): 1} if math.prod(shape) else {})
+        volume = 1
+        for edge, start, size, extent in zip(edges, box.start, box.size, shape):
+            if not 0 <= start < start + size <= extent:
+                return False
+            volume *= edge[start + size] - edge[start]
+        left -= volume
+    return left == 0
