@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from unified_ckpt.comm import Team
-from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, some
+from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, StorageError, some
 from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.relay import Scouts
@@ -45,14 +45,19 @@ class Locator:
         `use` is also told whether there may be another to fall back to.
         """
         first: Exception | None = None
+        passed: dict[str, Exception] = {}
         for candidate, is_last in self._candidates(tag):
+            for path, error in list(passed.items())[-1:]:
+                self.team.warn(f"Passing over {path} for the checkpoint before it. {error}")
             try:
                 with self.team.attempt():
-                    return use(self.open(candidate), not is_last)
-            except CorruptCheckpointError as error:
-                first = first or error
-                if not is_last:
-                    self.team.warn(f"Passing over {candidate.store.location} for the checkpoint before it. {error}")
+                    source = self.open(candidate)
+                    if tag is None and isinstance(source, UnifiedSource):
+                        self._warn_of_later_saves(source.manifest.id, passed)
+                    return use(source, not is_last)
+            except CorruptCheckpointError as damage:
+                first = first or damage
+                passed[candidate.store.location] = damage
         raise first or self._not_found(tag)
 
     def newest(self, tag: str | None = None) -> Source:
@@ -95,6 +100,22 @@ class Locator:
     def is_unfinished(self, store: Store) -> bool:
         names = self.entries(store)
         return MANIFEST not in names and (bool(save_ids(names)) or not importer_for(names))
+
+    def _warn_of_later_saves(self, taken: str, passed: Collection[str]) -> None:
+        """A deleted manifest, or a changed digit in `latest`, must not set a run back in silence."""
+
+        def look() -> list[tuple[str, bool]]:
+            later = []
+            for folder in (self.root.child(name) for name, size in self.root.entries().items() if size is None):
+                if folder.location not in passed and max(save_ids(_listed(folder)), default="") > taken:
+                    manifest = readable_manifest(folder)
+                    if manifest is None or (manifest.id > taken and not manifest.pinned):
+                        later.append((folder.location, manifest is not None))
+            return later
+
+        for path, whole in dict(sorted(save for view in self._views(look) for save in view)).items():
+            reason = f"{self.root.path(LATEST)} does not name it" if whole else f"it has no readable {MANIFEST}"
+            self.team.warn(f"Passing over {path}, which was saved later, because {reason}.")
 
     def _views(self, look: Callable[[], Any]) -> list[Any]:
         return list({id(view): view for view in self._scouts.survey(look)}.values())
@@ -151,7 +172,8 @@ class Locator:
         try:
             return sorted(check_name(text, "tag") for text in texts)
         except OptionError as error:
-            raise CorruptCheckpointError(f"{store.path(LATEST)} is damaged. {error}") from None
+            self.team.warn(f"{store.path(LATEST)} is damaged, so the newest checkpoint there is taken. {error}")
+            return []
 
     def _ranked(self, store: Store, folders: list[str], fallback: bool) -> list[str]:
         """The folders that hold checkpoints, or should, newest first."""
@@ -182,9 +204,19 @@ def _age(manifest: Manifest) -> str:
     return manifest.id
 
 
+def _listed(store: Store) -> dict[str, int | None]:
+    """A folder that may not be ours, such as lost+found."""
+    try:
+        return store.entries()
+    except StorageError as error:
+        if isinstance(error.__cause__, PermissionError):
+            return {}
+        raise
+
+
 def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
     """A sort key: unpinned before pinned, then by the time of the save, then by the numbers in the name."""
-    names = store.entries()
+    names = _listed(store)
     numbers = [int(digits) for digits in re.findall(r"\d+", name)]
     if MANIFEST in names:
         manifest = readable_manifest(store)
