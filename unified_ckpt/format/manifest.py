@@ -7,12 +7,12 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import xxhash
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError
+from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedError
 from unified_ckpt.format.layout import Layout
 from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, MOST_HEADER_BYTES
 from unified_ckpt.fragment import STATE, WEIGHT, Catalog, Key, Role, TensorInfo
@@ -30,7 +30,9 @@ MOST_TENSORS = 4_000_000
 MOST_RANKS = 1_000_000
 MOST_DIMENSIONS = 16
 MOST_ELEMENTS = 1 << 48
-MOST_CORNERS = 1 << 24
+MOST_BOXES = 4_000_000
+MOST_VALUES = 50_000_000
+MOST_RECORDS = 8_000_000
 
 _OPENING = re.compile(rb'\{"digest":"([0-9a-f]{16})","format":"unified_ckpt","version":(\d{1,9}),')
 _BLANK = "0" * 16
@@ -39,11 +41,14 @@ Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Extent = Annotated[int, Field(ge=0, le=MOST_ELEMENTS)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 FileName = Annotated[str, AfterValidator(lambda name: check_name(name, "file name"))]
+T = TypeVar("T")
+# Stops at the first bad item, where pydantic would describe each of millions.
+Column = Annotated[list[T], Field(fail_fast=True)]
 
 
-def new_save_id() -> str:
-    """Ids sort by time."""
-    return f"{time.time_ns():016x}{secrets.token_hex(4)}"
+def new_save_id(after: str = "") -> str:
+    """Ids sort by time, even on a machine whose clock is behind the one that made `after`."""
+    return f"{max(time.time_ns(), int(after[:16] or '0', 16) % (1 << 63) + 1):016x}{secrets.token_hex(4)}"
 
 
 def data_folder(save_id: str) -> str:
@@ -59,12 +64,12 @@ class _Record(BaseModel):
 
 
 class TensorColumns(_Record):
-    name: Annotated[list[str], Field(max_length=MOST_TENSORS)]
-    slot: list[str]
-    dtype: list[str]
-    role: list[Role]
-    training_dtype: list[str | None]
-    layout: list[Count]
+    name: Annotated[Column[str], Field(max_length=MOST_TENSORS)]
+    slot: Column[str]
+    dtype: Column[str]
+    role: Column[Role]
+    training_dtype: Column[str | None]
+    layout: Column[Count]
 
     @classmethod
     def of(cls, tensors: dict[Key, TensorInfo], layout: list[int]) -> TensorColumns:
@@ -80,10 +85,10 @@ class TensorColumns(_Record):
 
 
 class LayoutColumns(_Record):
-    shape: Annotated[list[Extent], Field(max_length=MOST_DIMENSIONS)]
-    ranks: list[Count]
-    starts: list[Extent]
-    sizes: list[Extent]
+    shape: Annotated[Column[Extent], Field(max_length=MOST_DIMENSIONS)]
+    ranks: Column[Count]
+    starts: Column[Extent]
+    sizes: Column[Extent]
 
 
 class RankFile(_Record):
@@ -105,30 +110,46 @@ class Manifest(_Record):
     version: int = VERSION
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
     step: Count | None
+    # The folder's own name when it was saved.
+    name: str = ""
     pinned: bool
     job: dict[str, str]
     derived: dict[FileName, DerivedFile]
     aliases: dict[str, str]
-    omitted: list[str]
-    varies: list[Count]
-    files: Annotated[list[RankFile], Field(min_length=1, max_length=MOST_RANKS)]
+    omitted: Column[str]
+    varies: Column[Count]
+    files: Annotated[Column[RankFile], Field(min_length=1, max_length=MOST_RANKS)]
     tensors: TensorColumns
-    layouts: Annotated[list[LayoutColumns], Field(max_length=MOST_TENSORS)]
+    layouts: Annotated[Column[LayoutColumns], Field(max_length=MOST_TENSORS)]
+
+    @model_validator(mode="after")
+    def _limit_boxes(self) -> Manifest:
+        if sum(len(layout.ranks) for layout in self.layouts) > MOST_BOXES:
+            raise ValueError(f"it has more than {MOST_BOXES:,} boxes")
+        return self
 
     def encode(self) -> bytes:
         data = self.model_copy(update={"digest": _BLANK}).model_dump_json().encode()
+        if excess := _excess(data):
+            raise UnsupportedError(f"This job's manifest could not be read again: {excess}.")
         return data.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(data).encode(), 1)
 
     @classmethod
     def decode(cls, data: bytes, path: str) -> Manifest:
         opening = _OPENING.match(data)
         if not opening or xxhash.xxh3_64_hexdigest(data.replace(opening[1], _BLANK.encode(), 1)).encode() != opening[1]:
-            raise CorruptCheckpointError(f"{path} does not match its checksum: it is truncated, damaged or edited.")
+            newer = opening and int(opening[2]) > VERSION
+            hint = " It claims a newer format version; if that is true, upgrade unified_ckpt." if newer else ""
+            raise CorruptCheckpointError(
+                f"{path} does not match its checksum: it is truncated, damaged or edited.{hint}"
+            )
         if int(opening[2]) > VERSION:
             raise FormatVersionError(
                 f"{path} has format version {int(opening[2])}, and this release reads up to {VERSION}. "
                 "Upgrade unified_ckpt."
             )
+        if excess := _excess(data):
+            raise CorruptCheckpointError(f"{path} is not a valid manifest: {excess}.")
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
@@ -166,7 +187,6 @@ class Manifest(_Record):
             yield "an alias names no tensor"
         if any(file.header_size + file.table_size > file.size for file in self.files):
             yield "a file is smaller than its index"
-        corners = 0
         for number, (columns, layout) in enumerate(zip(self.layouts, layouts)):
             if not len(columns.starts) == len(columns.sizes) == len(columns.ranks) * len(columns.shape):
                 yield f"the columns of layout {number} differ in length"
@@ -174,8 +194,15 @@ class Manifest(_Record):
                 self.files
             ):
                 yield f"layout {number} has too many elements, or names a rank that has no file"
-            corners += sum(1 << sum(b < n for b, n in zip(box.stop, layout.shape)) for box in layout.boxes)
-            if corners > MOST_CORNERS:
-                yield f"its boxes have more than {MOST_CORNERS:,} corners"
             if not covers_once(layout.shape, layout.boxes):
                 yield f"the boxes of layout {number} do not cover the shape {layout.shape} exactly once"
+
+
+def _excess(data: bytes) -> str | None:
+    """Limits that are cheap to check before parsing, which takes many times the file's size in memory."""
+    counts = {
+        "bytes": (len(data), MOST_BYTES),
+        "values": (data.count(b",") + data.count(b"["), MOST_VALUES),
+        "objects and keys": (data.count(b":") + data.count(b"{"), MOST_RECORDS),
+    }
+    return next((f"it has {n:,} {what}; the limit is {most:,}" for what, (n, most) in counts.items() if n > most), None)

@@ -12,7 +12,7 @@ import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import reads, small_state
-from unified_ckpt.format.manifest import MANIFEST, Manifest, data_folder, rank_file
+from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import Entry, entry_name, own_entry_name, parse_index
 from unified_ckpt.format.relay import Relay, Scouts
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
@@ -85,19 +85,7 @@ class UnifiedSource(Source):
 
     def derived_fault(self, name: str, progress: Progress | None = None) -> str | None:
         """What is wrong with a file that has a fixed name, if anything."""
-        expected, size = self.manifest.derived[name], self.store.size(name)
-        if size != expected.size:
-            return f"{self.store.path(name)} " + (
-                "is missing" if size is None else f"has {size:,} bytes, not {expected.size:,}"
-            )
-        digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK_BYTES)))
-        for start in range(0, size, CHUNK_BYTES):
-            chunk = buffer[: size - start]
-            self.store.read_into(name, start, chunk)
-            digest.update(chunk)
-            if progress:
-                progress(len(chunk))
-        return None if digest.hexdigest() == expected.digest else f"{self.store.path(name)} does not match its checksum"
+        return derived_fault(self.store, name, self.manifest.derived[name], progress)
 
     def _open_indexes(self, ranks: Iterable[int]) -> None:
         files = {rank: self.manifest.files[rank] for rank in ranks if rank not in self._indexes}
@@ -126,6 +114,20 @@ class UnifiedSource(Source):
     def _disagreement(self, rank: int, name: str) -> CorruptCheckpointError:
         path = self._relay.store.path(rank_file(rank))
         return CorruptCheckpointError(f"{path} does not hold {name} as {self.store.path(MANIFEST)} describes it.")
+
+
+def derived_fault(store: Store, name: str, expected: DerivedFile, progress: Progress | None = None) -> str | None:
+    size = store.size(name)
+    if size != expected.size:
+        return f"{store.path(name)} " + ("is missing" if size is None else f"has {size:,} bytes, not {expected.size:,}")
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK_BYTES)))
+    for start in range(0, size, CHUNK_BYTES):
+        chunk = buffer[: size - start]
+        store.read_into(name, start, chunk)
+        digest.update(chunk)
+        if progress:
+            progress(len(chunk))
+    return None if digest.hexdigest() == expected.digest else f"{store.path(name)} does not match its checksum"
 
 
 def _reported(read: reads.Read, progress: Progress | None, data: memoryview) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,6 @@ from unified_ckpt.format.manifest import (
     RankFile,
     TensorColumns,
     data_folder,
-    new_save_id,
     rank_file,
 )
 from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank_file
@@ -79,8 +78,9 @@ def save(team: Team, adapter: Adapter, target: Target, options: Options, content
         folder = target.folder
         if target.tag == LATEST and target.move_latest:
             raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")
-        save_id = team.reduce((target.tag, options.keep_last, options.gather_optimizer), _open_save)
+        team.reduce((target.tag, options.keep_last, options.gather_optimizer), _check_calls)
         adapter.check_between_steps()
+        save_id = retention.open_save(team, folder, among_tags=target.tag is not None)
         capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
         capture.states.update(contents.states)
         if contents.step is not None:
@@ -94,57 +94,67 @@ def save(team: Team, adapter: Adapter, target: Target, options: Options, content
             target.root.write(LATEST, target.tag.encode())
         team.barrier()
         if target.tag is not None:
-            retention.thin_out(team, target.root, target.tag, save_id, options.keep_last, keeper)
+            # A pinned save is not one of the last few, so it pushes none of them out.
+            keep_last = None if target.pinned else options.keep_last
+            retention.thin_out(team, *folder.parent(), keep_last, keeper)
         target.then(team, keeper)
     log.info("Saved %s", folder.location)
     return Saved(folder.location)
 
 
-def _open_save(calls: list[Any]) -> str:
+def _check_calls(calls: list[Any]) -> None:
     for rank, call in enumerate(calls):
         if call != calls[0]:
             raise OptionError(
                 f"All ranks must save with the same tag, keep_last and gather_optimizer: "
                 f"rank 0 has {calls[0]}, rank {rank} has {call}."
             )
-    return new_save_id()
 
 
 def write_checkpoint(team: Team, share: Share, target: Target, save_id: str, outputs: list[Output]) -> bool:
     """Write and commit. Returns whether this rank is the keeper of its folder: the first rank that sees it."""
     folder = target.folder
     data = folder.child(data_folder(save_id))
-    committing = False
+    committing = keeper = False
     try:
-        entries = [
-            (entry_name(key, box), share.view(key, box))
-            for key in share.held
-            for box in share.layout(key).of_rank(team.rank)
-        ]
-        entries += [(own_entry_name(fragment.key), fragment.data) for fragment in share.own]
-        files = team.all_gather(dict(write_rank_file(data, rank_file(team.rank), entries)))
-        keeper = _is_keeper(team.rank, data, files[team.rank]["size"])
-        with gathered(team, share, folder, outputs) as (sinks, derived):
-            encoded = _manifest(share, save_id, target.pinned, files, derived).encode() if team.rank == 0 else b""
-            keepers = team.all_gather(keeper)
-            encoded = team.broadcast(encoded) if any(keepers[1:]) else encoded
-            replaced = retention.derived_names(folder) if keeper else []
-            committing = True
+        # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
+        with team.attempt(), ExitStack() as staged:
+            entries = [
+                (entry_name(key, box), share.view(key, box))
+                for key in share.held
+                for box in share.layout(key).of_rank(team.rank)
+            ]
+            entries += [(own_entry_name(fragment.key), fragment.data) for fragment in share.own]
+            files = team.all_gather(dict(write_rank_file(data, rank_file(team.rank), entries)))
+            keeper = _is_keeper(team.rank, data, files[team.rank]["size"])
+            sinks, derived = staged.enter_context(gathered(team, share, folder, outputs))
+            encoded = _manifest(share, save_id, target, files, derived).encode() if team.rank == 0 else b""
+            encoded = team.broadcast(encoded) if any(team.all_gather(keeper)[1:]) else encoded
+            # Whatever needs space is written before the first file of the old save is replaced.
+            if keeper:
+                retention.note_copies(folder, save_id, derived)
+                manifest = folder.create(MANIFEST, len(encoded))
+                staged.callback(manifest.abort)
+                manifest.write(encoded)
+                manifest.finish()
+            team.barrier()
             for sink in sinks:
                 sink.publish()
-        team.barrier()
-        if keeper:
-            folder.write(MANIFEST, encoded)
-        team.barrier()
+            committing = True
+            team.barrier()
+            if keeper:
+                manifest.publish()
     except Exception:
-        # Give the space back, unless a manifest may already point at this file.
+        # Give the space back, unless a manifest may already point at these files.
         if not committing:
             with suppress(CheckpointError):
                 data.remove(rank_file(team.rank))
+                if team.rank == 0 or keeper:
+                    retention.remove_data(folder, [save_id])
                 data.tidy()
         raise
     if keeper:
-        retention.clear_replaced(folder, save_id, [name for name in replaced if name not in derived])
+        retention.clear_replaced(folder, save_id)
     return keeper
 
 
@@ -157,12 +167,13 @@ def _is_keeper(rank: int, data: Store, size: int) -> bool:
     return not any(rank_file(lower) in seen for lower in range(rank))
 
 
-def _manifest(share: Share, save_id: str, pinned: bool, files: list[Any], derived: dict[str, Any]) -> Manifest:
+def _manifest(share: Share, save_id: str, target: Target, files: list[Any], derived: dict[str, Any]) -> Manifest:
     catalog = share.catalog
     return Manifest(
         id=save_id,
         step=catalog.step,
-        pinned=pinned,
+        name=target.folder.parent()[1],
+        pinned=target.pinned,
         job=catalog.layout,
         derived=derived,
         aliases=catalog.aliases,
