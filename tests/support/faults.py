@@ -65,14 +65,14 @@ def everyones(value):
     return values
 
 
-def on_nodes(folder, nodes, work, **options):
+def on_nodes(folder, nodes, work, *args, **options):
     """Run a rank for each letter of `nodes`, in the working directory of that name."""
 
     def on_node():
         node = folder / nodes[dist.get_rank()]
         node.mkdir(exist_ok=True)
         os.chdir(node)
-        return work()
+        return work(*args)
 
     return run_ranks(len(nodes), on_node, **options)
 
