@@ -38,7 +38,7 @@ class _Lazy(Mapping[str, T]):
 
 
 class Checkpoint:
-    """What `unified_ckpt.open` returns. A tensor is read and verified each time that it is looked up."""
+    """What `unified_ckpt.open` returns. A tensor is read each time that it is looked up."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

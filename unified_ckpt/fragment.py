@@ -17,6 +17,8 @@ MOMENT = "optimizer."  # prefix of elementwise optimizer state, such as "optimiz
 OPAQUE = "opaque."  # prefix of optimizer state that belongs to one particular cut
 STATE = "state"  # a section of small state, as bytes
 
+ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
+
 Role = Literal["parameter", "frozen", "buffer", "state"]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,12 +14,15 @@ from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.relay import Scouts
 from unified_ckpt.importers import importer_for
-from unified_ckpt.source import Source
+from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
 from unified_ckpt.verbs.retention import readable_manifest, save_ids
 
 T = TypeVar("T")
 TRAINER_FOLDER = re.compile(r"checkpoint[-_](\d+)")
+# Where Trainer and Accelerate have DeepSpeed save, inside their own checkpoint's folder.
+_ENGINE_FOLDER = re.compile(r"global_step\d+|pytorch_model")
+_POINTERS = (LATEST, "latest_universal")
 
 
 @dataclass
@@ -34,8 +37,8 @@ class Candidate:
 class Locator:
     """Looks into folders for a team whose ranks may each see other files. All ranks call together."""
 
-    def __init__(self, team: Team, location: Location) -> None:
-        self.team = team
+    def __init__(self, team: Team, location: Location, facts: Mapping[str, Any] | None = None) -> None:
+        self.team, self._facts = team, dict(facts or {})
         self.root = open_store(location)
         self._scouts = Scouts(team, self.root)
 
@@ -78,6 +81,13 @@ class Locator:
             pass
         return False
 
+    def meant(self, tag: str | None) -> Store | None:
+        """The folder that `use_first` would try first."""
+        try:
+            return next((candidate.store for candidate, _ in self._candidates(tag)), None)
+        except (OptionError, CorruptCheckpointError):
+            return None
+
     def open(self, candidate: Candidate) -> Source:
         store = candidate.store
         names = self.entries(store)
@@ -88,7 +98,7 @@ class Locator:
                 f"{store.path(MANIFEST)} is missing: the save did not finish, or it was deleted."
             )
         if importer := importer_for(names):
-            return importer(store)
+            return importer(store, self.team, self._facts)
         said = f", although {candidate.named_by} names it" if candidate.named_by else ""
         found = f"holds no checkpoint that can be read ({some(sorted(names))})" if names else "is missing or empty"
         raise CorruptCheckpointError(f"{store.location} {found}{said}.")
@@ -136,13 +146,13 @@ class Locator:
             yield Candidate(store), True
             return
         folders = sorted(name for name, size in names.items() if size is None)
-        pointed = self._pointed_at(store) if LATEST in names else []
+        pointer, pointed = self._pointed_at(store, names)
         if len(pointed) == 1:
             # The usual case reads no other manifest.
-            yield Candidate(store.child(pointed[0]), store.path(LATEST)), not set(folders) - set(pointed)
+            yield Candidate(store.child(pointed[0]), store.path(pointer)), not set(folders) - set(pointed)
             rest = self._ranked(store, [name for name in folders if name not in pointed], fallback=True)
         elif importer_for(names) and not pointed and not any(map(TRAINER_FOLDER.fullmatch, folders)):
-            yield Candidate(store), True
+            yield Candidate(self._inner(store)), True
             return
         else:
             rest = self._ranked(store, sorted({*folders, *pointed}), fallback=False)
@@ -152,8 +162,11 @@ class Locator:
     def _inner(self, store: Store) -> Store:
         """A stock Trainer checkpoint keeps the engine's in a folder of its own."""
         names = self.entries(store)
-        pointed = self._pointed_at(store) if LATEST in names and MANIFEST not in names else []
-        return store.child(pointed[0]) if pointed and not save_ids(names) else store
+        if MANIFEST in names or save_ids(names):
+            return store
+        engines = [name for name, size in names.items() if size is None and _ENGINE_FOLDER.fullmatch(name)]
+        inner = self._pointed_at(store, names)[1] or sorted(engines, key=_numbers, reverse=True)
+        return store.child(inner[0]) if inner else store
 
     def _without_step_folder(self, store: Store) -> Store:
         """Scripts add `global_stepN` to a Trainer checkpoint's path for stock DeepSpeed. Ours has no such level."""
@@ -163,17 +176,24 @@ class Locator:
             return parent
         return store
 
-    def _pointed_at(self, store: Store) -> list[str]:
+    def _pointed_at(self, store: Store, names: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """The file that names the latest tag, and the tags that the ranks find in it."""
+        pointer = next((name for name in _POINTERS if names.get(name) is not None), None)
+        if pointer is None:
+            return LATEST, []
         texts = {
             data.decode("utf-8-sig", "replace").strip()
-            for data in self._views(lambda: store.read(LATEST, 4096))
+            for data in self._views(lambda: store.read(pointer, 4096))
             if data is not None
         }
         try:
-            return sorted(check_name(text, "tag") for text in texts)
+            tags = sorted(check_name(text, "tag") for text in texts)
         except OptionError as error:
-            self.team.warn(f"{store.path(LATEST)} is damaged, so the newest checkpoint there is taken. {error}")
-            return []
+            self.team.warn(f"{store.path(pointer)} is damaged, so the newest checkpoint there is taken. {error}")
+            return pointer, []
+        # People delete the engine's folder from a Trainer checkpoint to save space, and keep the weights.
+        gone = "trainer_state.json" in names and importer_for(names) and not names.keys() & tags
+        return pointer, [] if gone else tags
 
     def _ranked(self, store: Store, folders: list[str], fallback: bool) -> list[str]:
         """The folders that hold checkpoints, or should, newest first."""
@@ -185,7 +205,13 @@ class Locator:
             for name, order in view.items():
                 if order and (order[0] or not fallback):
                     orders[name] = max(order, orders.get(name, order))
-        return sorted(orders, key=lambda name: orders[name], reverse=True)
+        ranked = sorted(orders, key=lambda name: orders[name], reverse=True)
+        if not fallback and ranked[1:] and orders[ranked[0]] == orders[ranked[1]]:
+            raise OptionError(
+                f"{store.location} has no `latest` file, and nothing says which of {some(ranked)} is the newest. "
+                "Give the path of one."
+            )
+        return ranked
 
     def _not_found(self, tag: str | None) -> CheckpointNotFoundError:
         store = self.root if tag is None else self.root.child(tag)
@@ -214,10 +240,13 @@ def _listed(store: Store) -> dict[str, int | None]:
         raise
 
 
+def _numbers(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", name)]
+
+
 def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
     """A sort key: unpinned before pinned, then by the time of the save, then by the numbers in the name."""
-    names = _listed(store)
-    numbers = [int(digits) for digits in re.findall(r"\d+", name)]
+    names, numbers = _listed(store), _numbers(name)
     if MANIFEST in names:
         manifest = readable_manifest(store)
         return (
@@ -228,6 +257,8 @@ def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
     return (True, "", numbers) if importer_for(names) and not save_ids(names) else None
 
 
-def open_source(location: Location, tag: str | None = None) -> Source:
+def open_source(location: Location, tag: str | None = None, facts: Mapping[str, Any] | None = None) -> Source:
     """Any checkpoint that can be read, for this process alone."""
-    return Locator(Team(alone=True), location).newest(tag)
+    source = Locator(Team(alone=True), location, facts).newest(tag)
+    source.meet(None, Request())
+    return source

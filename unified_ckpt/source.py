@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -24,6 +24,11 @@ class Source(ABC):
     catalog: Catalog
     # Buffers and sections of small state of which the ranks held different copies.
     varies: Collection[Key] = ()
+    # Of another program's files: what the user says that they do not, what the user should know of them, and why
+    # optimizer state that was trained is not among the tensors.
+    facts: Mapping[str, Any] = {}
+    notes: Sequence[str] = ()
+    lacks_optimizer: str | None = None
 
     @abstractmethod
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
@@ -36,6 +41,12 @@ class Source(ABC):
     @abstractmethod
     def verify(self, progress: Progress | None = None) -> None:
         """Check every stored byte, reporting the bytes done."""
+
+    def meet(self, job: Adapter | None, request: Request) -> None:  # noqa: B027
+        """Learn from the job that loads, or do without one, what the files do not say. May change the catalog."""
+
+    def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:  # noqa: B027
+        """Test the checksums of these tensors, in a format where `fill` cannot do that as it reads."""
 
     @cached_property
     def optimizer(self) -> OptimizerInfo | None:
@@ -90,6 +101,11 @@ class Restore(Protocol):
 
 class Adapter(Protocol):
     """A live job, as fragments."""
+
+    module: torch.nn.Module
+
+    def group_names(self) -> list[list[str]]:
+        """The names in each of the optimizer's groups, in their original order."""
 
     def describe(self) -> Catalog:
         """This rank's parameters and buffers."""

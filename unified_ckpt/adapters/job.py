@@ -190,6 +190,12 @@ class Job(ABC):
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
                 yield plain_name(name), module
 
+    def group_names(self) -> list[list[str]]:
+        groups: dict[int, list[str]] = {}
+        for unit in self.units:
+            groups.setdefault(id(unit.group), []).extend(names_of(unit, self.cuts))
+        return list(groups.values())
+
     def group_examples(self) -> list[str | None]:
         examples = {id(unit.group): self.cuts[id(unit.params[0])].names[0] for unit in reversed(self.units)}
         return [examples.get(id(group)) for group in self.param_groups() or []]

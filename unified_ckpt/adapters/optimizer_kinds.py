@@ -9,6 +9,12 @@ import torch
 
 # Settings that choose a kernel or label a group. They belong to the job that loads.
 LOCAL_SETTINGS = frozenset(["params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable"])
+# By family. Other programs' files do not say which class wrote them, so their state is all there is to go by.
+NEEDED_STATE = {
+    "adam": {"exp_avg", "exp_avg_sq"},
+    "sgd": {"momentum_buffer"},
+    "rmsprop": {"square_avg"},
+}
 _NOT_ELEMENTWISE = re.compile(r"adafactor|[48]bit|bitsandbytes|lbfgs|shampoo", re.IGNORECASE)
 
 

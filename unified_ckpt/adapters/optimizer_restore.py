@@ -70,7 +70,7 @@ class OptimizerRestore:
                 f"{saved} wrote the optimizer state, and {live} cannot continue from it. Use that optimizer, "
                 "or load without optimizer state."
             )
-        elif kinds.family(live) == "adam" and slots and not {"exp_avg", "exp_avg_sq"} <= slots:
+        elif slots and not self._same_kind and not kinds.NEEDED_STATE.get(kinds.family(live), set()) <= slots:
             self.problems.append(f"{live} cannot continue from the saved state, which is {some(sorted(slots))}.")
 
     def _check_trained(self, units: Sequence[Stepped], cuts: Cuts) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,9 +39,18 @@ def _blocks(nbytes: int) -> int:
     return -(-nbytes // block_bytes(nbytes))
 
 
-def write_rank_file(store: Store, name: str, tensors: Sequence[tuple[str, torch.Tensor]]) -> RankFile:
+class Fetched(NamedTuple):
+    """A tensor that is not in memory. Its chunks are multiples of CHUNK_BYTES, but for the last."""
+
+    shape: Shape
+    dtype: torch.dtype
+    nbytes: int
+    chunks: Iterator[memoryview]
+
+
+def write_rank_file(store: Store, name: str, tensors: Sequence[tuple[str, torch.Tensor | Fetched]]) -> RankFile:
     # Safetensors allows no gaps, so only this order keeps every entry aligned.
-    tensors = sorted(tensors, key=lambda entry: -entry[1].itemsize)
+    tensors = sorted(tensors, key=lambda entry: -entry[1].dtype.itemsize)
     table_size = _DIGEST_BYTES * sum(_blocks(tensor.nbytes) for _, tensor in tensors)
     listed = [(entry, tuple(tensor.shape), tensor.dtype) for entry, tensor in tensors]
     header = safetensors.header([*listed, (_TABLE, (table_size,), torch.uint8)], {"format": "unified_ckpt"})
@@ -51,7 +60,7 @@ def write_rank_file(store: Store, name: str, tensors: Sequence[tuple[str, torch.
         sink.write(header)
         for _, tensor in tensors:
             step = block_bytes(tensor.nbytes)
-            for chunk in stager.chunks(tensor):
+            for chunk in tensor.chunks if isinstance(tensor, Fetched) else stager.chunks(tensor):
                 for start in range(0, len(chunk), step):
                     # Hashing a block just before copying it reads main memory once.
                     block = chunk[start : start + step]

@@ -1,13 +1,33 @@
 """Other programs' checkpoints, each as a `Source`."""
 
 from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
-from unified_ckpt.source import Source
+from unified_ckpt.comm import Team
+from unified_ckpt.importers import dcp, folder, stock, trainer, universal
+from unified_ckpt.importers.base import Imported
+from unified_ckpt.importers.files import understood
 from unified_ckpt.storage import Store
 
-Importer = Callable[[Store], Source]
+Importer = Callable[[Store, Team, dict[str, Any]], Imported]
+# Each format's module has `recognises(names)` and `read(source, names)`. The first that recognises a folder reads it.
+FORMATS: dict[str, Any] = {
+    "universal": universal,
+    "deepspeed": stock,
+    "dcp": dcp,
+    "transformers": folder,
+}
 
 
 def importer_for(names: Collection[str]) -> Importer | None:
     """The importer that reads a folder with these entries."""
-    return None
+    return next((partial(_read, format, names) for format in FORMATS if FORMATS[format].recognises(names)), None)
+
+
+def _read(format: str, names: Collection[str], store: Store, team: Team, facts: dict[str, Any]) -> Imported:
+    source = Imported(store, format, team, facts)
+    with understood(store.location):
+        FORMATS[format].read(source, names)
+        trainer.add_state(source)
+    return source

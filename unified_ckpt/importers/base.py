@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from unified_ckpt.comm import Team
-from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing, some
+from unified_ckpt.errors import CorruptCheckpointError, MismatchError, UnsupportedError, listing, some
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import Catalog, Fragment, Key, Role, TensorInfo
 from unified_ckpt.geometry import Box, slabs
-from unified_ckpt.importers.files import File, Member, Storage, read_safetensors, read_torch
+from unified_ckpt.importers.files import File, Member, Storage, read_safetensors, read_torch, understood
 from unified_ckpt.importers.lazy import Lazy, leaves
 from unified_ckpt.importers.pickles import plain
-from unified_ckpt.source import Progress, Source
+from unified_ckpt.source import Adapter, Progress, Request, Source
 from unified_ckpt.storage import Store
 
 T = TypeVar("T")
@@ -26,7 +28,9 @@ R = TypeVar("R")
 class Imported(Source):
     """An importer makes one, reads files with `load`, and fills it with `add`, `sections` and the catalog's fields."""
 
-    def __init__(self, store: Store, format: str) -> None:
+    def __init__(
+        self, store: Store, format: str, team: Team | None = None, facts: Mapping[str, Any] | None = None
+    ) -> None:
         self.store, self.path, self.format = store, store.location, format
         self.catalog = Catalog()
         self.tensors: dict[Key, Lazy] = {}
@@ -34,10 +38,18 @@ class Imported(Source):
         self.sections: dict[str, Any] = {}
         # Those of one rank, which go over the shared ones.
         self.rank_sections: Callable[[int], dict[str, Any]] = lambda rank: {}
-        # What people should know: shown by `inspect`, and logged by whatever opens the checkpoint.
+        # Each rank's copy of the buffers that differ among ranks.
+        self.copies: dict[Key, list[Lazy]] = {}
+        self.varies: set[Key] = set()
+        # The DeepSpeed config of the job that saved, if the files hold it.
+        self.config: dict[str, Any] = {}
+        # One parameter of each saved group, which tells what the scheduler's lists refer to.
+        self.group_examples: list[str | None] = []
+        self.facts = facts or {}
         self.notes: list[str] = []
-        self.team = Team(alone=True)
-        # A checksum covers a whole flat buffer, which is too much to read for one look at one tensor.
+        # For files that need the model to be understood: called with the job that loads, or with None.
+        self.settle: Callable[[Adapter | None], None] = lambda job: None
+        self.team = team or Team(alone=True)
         self.checks_reads = True
         self.files: list[File] = []
         self._checked: set[Member] = set()
@@ -74,9 +86,36 @@ class Imported(Source):
         training = None if training_dtype == tensor.dtype else training_dtype
         self.catalog.tensors[key] = TensorInfo(tensor.shape, tensor.dtype, role, training)
 
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self.team.warn(f"{self.path}: {text}")
+
+    @staticmethod
+    def is_plain(value: Any) -> bool:
+        unknown: set[str] = set()
+        plain(value, unknown)
+        return not unknown
+
+    @staticmethod
+    def same_small(a: Any, b: Any) -> bool:
+        return _comparable(a) == _comparable(b)
+
+    def meet(self, job: Adapter | None, request: Request) -> None:
+        with understood(self.path):
+            self.settle(job)
+        vars(self).pop("optimizer", None)
+        # One look at one tensor should not read the whole flat buffer that its checksum covers.
+        self.checks_reads = job is not None
+        if job and request.optimizer and self.lacks_optimizer and any(job.group_names()):
+            raise MismatchError(
+                f"{self.path} cannot resume the optimizer. {self.lacks_optimizer} "
+                "To start the optimizer afresh, pass load_optimizer_states=False."
+            )
+
     def require_same(self, what: str, by_file: Mapping[str, Any]) -> None:
         """Refuse files that disagree on something that one save gives to all."""
-        values = {name: _comparable(plain(value)) for name, value in by_file.items()}
+        values = {name: _comparable(value) for name, value in by_file.items()}
         first = next(iter(values))
         if odd := [name for name, value in values.items() if value != values[first]]:
             raise CorruptCheckpointError(
@@ -96,21 +135,25 @@ class Imported(Source):
         self.each(lambda piece: piece[0].read_into(piece[1]), pieces)
 
     def stored(self, key: Key, rank: int | None) -> Lazy:
-        return self.tensors[key]
+        copies = self.copies.get(key) if rank is not None else None
+        return copies[rank or 0] if copies else self.tensors[key]
 
     def states(self, rank: int | None = None) -> dict[str, Any]:
         unknown: set[str] = set()
         states = plain(self.sections | self.rank_sections(rank or 0), unknown)
+        if "scheduler" in states and self.group_examples:
+            states["scheduler"].setdefault("groups", self.group_examples)
         if new := unknown - self._warned:
             self._warned |= new
-            self.team.warn(
-                f"{self.path} holds objects of {some(sorted(new), 20)}. Loading them would run code, so plain "
-                "stand-ins with their attributes take their place."
+            self.note(
+                f"Objects of {some(sorted(new), 20)} would have to run code, so plain stand-ins with their "
+                "attributes take their place."
             )
         return states
 
     def verify(self, progress: Progress | None = None) -> None:
-        self._check([member for file in self.files for member in file.members.values()], progress)
+        members = [member for file in self.files for member in file.members.values()]
+        self._check([member for member in members if member.crc is not None], progress)
 
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:
         """Test the checksums that cover these tensors, once. The ranks of a team share the work."""
@@ -132,4 +175,4 @@ class Imported(Source):
 
 
 def _comparable(value: Any) -> str:
-    return repr(value.tolist() if isinstance(value, torch.Tensor) else value)
+    return repr(tree_map_only((torch.Tensor, np.ndarray), lambda array: array.tolist(), plain(value)))

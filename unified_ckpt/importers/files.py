@@ -24,7 +24,8 @@ from unified_ckpt.source import Progress
 from unified_ckpt.storage import Store
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_CHECKED_AT_ONCE = 4 << 20
+_CHECKED_AT_ONCE = 1 << 20
+_KEPT_BYTES = 8 << 10  # steps and random generators, which are asked for often
 
 
 @contextmanager
@@ -117,6 +118,10 @@ class Member:
         self._compare(zlib.crc32(data))
         return data
 
+    @cached_property
+    def kept(self) -> bytes:
+        return self.read()
+
     def check(self, progress: Progress | None = None) -> None:
         crc, buffer = 0, memoryview(bytearray(min(self.size, _CHECKED_AT_ONCE)))
         for offset in range(0, self.size, _CHECKED_AT_ONCE):
@@ -140,10 +145,11 @@ class Storage(Elements):
         raise ValueError("the pickle rewrites a storage")
 
     def read_range(self, start: int, out: torch.Tensor) -> None:
-        self.member.read_into(start * self.dtype.itemsize, as_bytes(out))
-        # Steps and random generators are read whole, so checking them costs nothing.
-        if out.nbytes == self.member.size and out.nbytes < 1 << 16:
-            self.member._compare(zlib.crc32(as_bytes(out)))
+        offset = start * self.dtype.itemsize
+        if self.member.size <= _KEPT_BYTES:
+            as_bytes(out)[:] = self.member.kept[offset : offset + out.nbytes]
+        else:
+            self.member.read_into(offset, as_bytes(out))
 
 
 def read_torch(file: File) -> Any:

@@ -13,6 +13,8 @@ from unified_ckpt.adapters.deepspeed import EngineJob, step_watchers
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
+from unified_ckpt.importers import stock as stock_files
+from unified_ckpt.integrations import stock_loader
 from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options, resume, team_for
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.locate import Locator
@@ -20,6 +22,7 @@ from unified_ckpt.options import Options, from_deepspeed_config
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, open_store
 from unified_ckpt.verbs.load import load
+from unified_ckpt.verbs.optimizer_file import refuse_cut_state
 from unified_ckpt.verbs.save import Contents, Saved, Target, save
 
 # Set while Trainer builds its engine, which it then checks and saves by itself.
@@ -131,15 +134,26 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
     def use(source: Source, _: bool) -> tuple[str, Any]:
         if given["custom_load_fn"] is not None:
             raise UnsupportedError(f"custom_load_fn needs a stock state dict, and {source.path} holds none.")
+        if served and request.optimizer and source.optimizer:
+            refuse_cut_state(source.optimizer)
         loaded = load(team, EngineJob(engine), source, request)
         return loaded.path, loaded.client_state
 
     with team.operation("load_checkpoint"):
         locator = Locator(team, given["load_dir"])
-        if locator.holds_unified(tag):
-            try:
+        ours, served = locator.holds_unified(tag), False
+        if not ours and given["custom_load_fn"] is None and (folder := locator.meant(tag)):
+            served = team.broadcast(team.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
+            # With the flag on, we read all the stock checkpoints that every rank can see.
+            wanted = options is not None and not engine.use_node_local_storage()
+            ours = not served or (wanted and stock_files.recognises(locator.entries(folder)))
+        try:
+            if ours:
                 return locator.use_first(tag, use)
-            except CheckpointNotFoundError as error:
-                team.warn(str(error))
-                return None, None
+        except CheckpointNotFoundError as error:
+            team.warn(str(error))
+            return None, None
+        except UnsupportedError:
+            if not served:
+                raise
     return stock(engine, *args, **kwargs)

@@ -18,6 +18,7 @@ from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Sink, Store
 
 WINDOW_BYTES = 32 << 20
+WRITERS = 3  # files that one process writes at once
 
 Wanted = tuple[Key, torch.dtype]
 # The wanted tensors in order, as contiguous CPU slabs in row-major order. Each is valid until the next.

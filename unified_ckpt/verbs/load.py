@@ -9,7 +9,7 @@ import torch
 
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log, some
-from unified_ckpt.fragment import STATE, WORKING, Catalog, Fragment, Key
+from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
 from unified_ckpt.source import Adapter, Match, Request, Source
 from unified_ckpt.verbs.share import merge_catalogs
 
@@ -45,6 +45,7 @@ def same_ranks(live: Catalog, saved: Catalog) -> bool:
 
 def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Loaded:
     with team.operation("load"), torch.no_grad():
+        source.meet(adapter, request)
         live = merge_catalogs(team, adapter.describe())
         same = same_ranks(live, source.catalog)
         rank = team.rank if same else None
@@ -77,7 +78,7 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
         known_as = [saved.aliases.get(n, n) for n in (name, *other_names.get(name, []))]
         found = next((n for n in known_as if n in stored), None)
         if found is None:
-            if info.role == "frozen" and saved.omitted.intersection(known_as):
+            if info.role == "frozen" and saved.omitted.intersection([*known_as, ANY_FROZEN]):
                 left_out.append(name)
             else:
                 fit.problems.append(f"{name}: in the model, not in the checkpoint")

@@ -52,8 +52,8 @@ def find_resume(team: Team, location: Location) -> tuple[Source, dict[str, Any]]
                 source, record = _opened(Locator(team, path).newest())
                 # The position and the batch settings are fixed before the engine is built, and so before the load
                 # could find damage. While there is another checkpoint to take, look for it now.
-                if name != folders[-1] and isinstance(source, UnifiedSource):
-                    source.verify_data()
+                if name != folders[-1]:
+                    source.verify_data() if isinstance(source, UnifiedSource) else source.verify()
             return source, record
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             first = first or error
@@ -68,7 +68,8 @@ def _opened(source: Source) -> tuple[Source, dict[str, Any]]:
     if "trainer" not in states:
         error = MismatchError if isinstance(source, UnifiedSource) else CorruptCheckpointError
         raise error(f"{source.path} has no {TRAINER_STATE}, so there is no step or data position to resume from.")
-    if "optimizer" not in states:
+    # State that is saved by number gets its names from the job, at the load.
+    if "optimizer" not in states and not source.lacks_optimizer:
         raise MismatchError(
             f"{source.path} holds no optimizer state, as with save_only_model, so the run cannot be resumed. "
             "To train on from its weights, open it with from_pretrained."

@@ -109,7 +109,8 @@ def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None
                     source, saved = folders.find_resume(team, location)
             except CheckpointError:
                 return None
-            return (source, saved) if source.catalog.world_size != team.size else None
+            same_backend = (source.format == "deepspeed") == bool(session.trainer.is_deepspeed_enabled)
+            return None if same_backend and source.catalog.world_size == team.size else (source, saved)
         locator = Locator(team, location)
         if resume is True and not folders.numbered(locator.entries(locator.root)):
             raise CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {location}.")

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import skip_first_batches
+from transformers.trainer_utils import has_length
 
 from unified_ckpt.adapters import job_for, rng
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
+from unified_ckpt.importers.trainer import batch_by_epoch
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
 from unified_ckpt.integrations.trainer import batches
 from unified_ckpt.integrations.trainer.course import Batch, Budget, Course, continued
@@ -57,6 +59,8 @@ class Session:
     def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
         """Returns the batch settings to train with."""
         self.source, self.saved = source, saved
+        if not saved.get("batch") and has_length(self.trainer.train_dataset):
+            saved["batch"] = batch_by_epoch(saved, len(self.trainer.train_dataset))
         if not saved.get("batch"):
             self.team.warn(f"{source.path} does not record its batch settings. Taking them to be {self.typed}.")
             return self.typed

@@ -1,0 +1,3 @@
+from unified_ckpt.cli import main
+
+main()

@@ -1,0 +1,239 @@
+"""The flat buffers of DeepSpeed's optimizer wrappers, cut back into parameters."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, some
+from unified_ckpt.geometry import Shape
+from unified_ckpt.importers import lazy
+from unified_ckpt.importers.base import Imported
+from unified_ckpt.importers.lazy import Lazy
+from unified_ckpt.importers.naming import Groups, name_state
+from unified_ckpt.importers.pickles import fields
+from unified_ckpt.importers.state import Named, Weight, is_opaque, same_values
+
+Shapes = dict[str, Shape]
+# By file name, in rank order: the wrapper's state dict, or a part of it.
+ByFile = dict[str, Any]
+MASTERS = "single_partition_of_fp32_groups"
+
+
+def stage_of(wrapper: dict[str, Any]) -> int:
+    stage = wrapper.get("zero_stage", 1)  # BF16_Optimizer shards as stage 1 does
+    return int(getattr(stage, "args", [stage])[0])
+
+
+def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
+    """A group is its parameters end to end, cut into one slice a rank."""
+    first = next(iter(wrappers.values()))
+    inner = {file: _torch_form(wrapper) for file, wrapper in wrappers.items()}
+    source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
+    named.groups = []
+    agreed: dict[str, dict[str, bool]] = {}
+    for number, (shapes, group) in enumerate(zip(model["param_shapes"], _first(inner)["param_groups"], strict=True)):
+        gaps = first["param_alignment_paddings"][number] if "param_alignment_paddings" in first else [0] * len(shapes)
+        sizes = (math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True))
+        starts = dict(zip(shapes, itertools.accumulate(sizes, initial=0)))
+        masters = {file: wrapper[MASTERS][number] for file, wrapper in wrappers.items()}
+        for file, name, same in _samples(source, named, shapes, starts, masters):
+            agreed.setdefault(file, {})[name] = same
+        states = {file: dict(state["state"].get(number, {})) for file, state in inner.items()}
+        momenta = _whole_momenta(shapes, starts, masters, states) if group.get("use_muon") else {}
+
+        def cut(flats: list[Lazy], shapes: Shapes = shapes, starts: dict[str, int] = starts) -> dict[str, Lazy]:
+            flat = lazy.joined(flats)
+            return {name: flat.take(starts[name], shape) for name, shape in shapes.items()}
+
+        _take_flat(source, named, masters, states, cut)
+        for name, momentum in momenta.items():
+            named.state[name]["momentum_buffer"] = momentum
+        named.groups.append({**group, "params": _unshuffled(list(shapes), len(masters), model)})
+    # A few weights may have been edited in place, which never reaches their masters.
+    if stale := source.team.union([file for file, same in agreed.items() if sum(same.values()) < len(same) / 2]):
+        raise CorruptCheckpointError(
+            f"{source.path} mixes files from different saves: the masters in {some(stale)} are not the weights in the "
+            "model file. If the weights were swapped on purpose before the save, load with DeepSpeed's own loader."
+        )
+
+
+def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
+    """Each parameter is cut on its own, and a rank's pieces lie end to end in its sub group."""
+    inner = {file: wrapper["optimizer_state_dict"] for file, wrapper in wrappers.items()}
+    source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
+    for number, shapes in enumerate(model["param_shapes"]):
+        masters = {file: wrapper["fp32_flat_groups"][number] for file, wrapper in wrappers.items()}
+        pieces = [-(-math.prod(shape) // len(masters)) for shape in shapes.values()]
+        if odd := [file for file, master in masters.items() if master.numel != sum(pieces)]:
+            raise CorruptCheckpointError(
+                f"{source.path} mixes files from different saves: sub group {number} should have {sum(pieces):,} "
+                f"elements on each rank, and has {masters[odd[0]].numel:,} in {odd[0]}."
+            )
+
+        def cut(flats: list[Lazy], shapes: Shapes = shapes, pieces: list[int] = pieces) -> dict[str, Lazy]:
+            places = zip(shapes.items(), itertools.accumulate(pieces, initial=0), pieces)
+            return {name: lazy.striped(flats, start, piece, shape) for (name, shape), start, piece in places}
+
+        _take_flat(source, named, masters, {file: state["state"].get(number, {}) for file, state in inner.items()}, cut)
+    named.groups = stage3_groups(_first(inner)["param_groups"], model["param_shapes"])
+    if (
+        len({bool(named.state.get(name) or named.cut_state.get(name)) for g in named.groups for name in g["params"]})
+        > 1
+    ):
+        named.groups = None
+        source.lacks_optimizer = (
+            "Some sub groups have no optimizer state. With partial offload, DeepSpeed before 0.20.3 did not save "
+            "the state of those that stayed on the device."
+        )
+
+
+def stage3_groups(groups: list[dict[str, Any]], param_shapes: Sequence[Shapes]) -> list[dict[str, Any]]:
+    if sorted(number for group in groups for number in group["params"]) != list(range(len(param_shapes))):
+        raise ValueError("the parameter groups do not list each sub group once")
+    return [{**group, "params": [n for number in group["params"] for n in param_shapes[number]]} for group in groups]
+
+
+def read_stage0(source: Imported, named: Named, wrapper: dict[str, Any], live: Groups | None) -> bool:
+    """Whole state with no names. Returns whether they could be worked out."""
+    saved = wrapper.get("optimizer_state_dict", wrapper)
+    if "fp32_groups_flat" in wrapper:
+        return _read_fused(source, named, wrapper["fp32_groups_flat"], saved)
+    if "param_groups" not in saved:
+        raise UnsupportedError(f"{source.path} holds one rank's share only of a sharded optimizer, or an unknown one.")
+    masters = wrapper.get("fp32_groups")
+    if not name_state(named, saved, live, masters):
+        return False
+    for number, group in enumerate(named.groups or []):
+        for place, name in enumerate(group["params"]):
+            _set_master(named, name, masters[number][place] if masters else named.weights[name].tensor)
+    return True
+
+
+def _read_fused(source: Imported, named: Named, masters: list[Lazy], saved: dict[str, Any]) -> bool:
+    """FP16_Optimizer's weights are views of one buffer a group, so their offsets give the order."""
+    buffers: dict[Any, dict[str, Lazy]] = {}
+    for name, weight in named.weights.items():
+        buffers.setdefault(weight.tensor.elements, {})[name] = weight.tensor
+    matches = [
+        [
+            dict(sorted(views.items(), key=lambda item: item[1].offset))
+            for views in buffers.values()
+            if sum(view.numel for view in views.values()) == master.numel
+            and any(same_values(master.take(v.offset, v.shape), v, 4096, whole=False) for v in views.values())
+        ]
+        for master in masters
+    ]
+    if any(len(found) != 1 for found in matches):
+        return False
+    named.groups = []
+    for number, ((views,), group) in enumerate(zip(matches, saved["param_groups"], strict=True)):
+
+        def cut(flats: list[Lazy], views: dict[str, Lazy] = views) -> dict[str, Lazy]:
+            return {name: flats[0].take(view.offset, view.shape) for name, view in views.items()}
+
+        _take_flat(source, named, {"": masters[number]}, {"": saved["state"].get(number, {})}, cut)
+        named.groups.append({**group, "params": list(views)})
+    return True
+
+
+def loss_scale(wrapper: dict[str, Any]) -> dict[str, Any]:
+    """ZeRO pickles its scaler, and the stage 0 wrappers save its numbers as keys."""
+    scaler = fields(wrapper.get("loss_scaler", wrapper))
+    if "scale_window" not in scaler:
+        return {}
+    good_steps = (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"]
+    numbers = {name: value for name, value in scaler.items() if isinstance(value, int | float)}
+    return {"loss_scale": {"scale": scaler["cur_scale"], "good_steps": good_steps, **numbers}}
+
+
+def _take_flat(
+    source: Imported, named: Named, masters: ByFile, states: ByFile, cut: Callable[[list[Lazy]], dict[str, Lazy]]
+) -> None:
+    """The masters and the state of one flat tensor, whose slices `cut` turns into parameters."""
+    wholes = cut(list(masters.values()))
+    for name, master in wholes.items():
+        _set_master(named, name, master)
+    first = _first(states)
+    source.require_same("the step", {file: state.get("step") for file, state in states.items()})
+    source.require_same("the optimizer's state", {file: sorted(state) for file, state in states.items()})
+    flat = [
+        slot for slot, value in first.items() if isinstance(value, Lazy) and len(value.shape) == 1 and slot != "step"
+    ]
+    too_short = any(states[file][slot].numel < master.numel for file, master in masters.items() for slot in flat)
+    if too_short or is_opaque(first, first[flat[0]].shape if flat else None):
+        named.cut_state |= dict.fromkeys(wholes, sorted(first))
+        return
+    moments = {slot: cut([state[slot] for state in states.values()]) for slot in flat}
+    for name in wholes:
+        named.state[name] = {slot: moments[slot][name] if slot in flat else value for slot, value in first.items()}
+
+
+def _set_master(named: Named, name: str, master: Lazy) -> None:
+    working = named.weights.get(name)
+    named.weights[name] = Weight(master, "parameter", working.tensor.dtype if working else None)
+
+
+def _samples(
+    source: Imported, named: Named, shapes: Shapes, starts: dict[str, int], masters: ByFile
+) -> Iterator[tuple[str, str, bool]]:
+    """The files carry no mark of their save, but the model file's weights are the masters, cast down."""
+    ends = list(itertools.accumulate(master.numel for master in masters.values()))
+    needed = max((starts[name] + math.prod(shape) for name, shape in shapes.items()), default=0)
+    if needed > ends[-1]:
+        raise CorruptCheckpointError(
+            f"{source.path} mixes files from different saves: the model file lists a group of {needed:,} elements, "
+            f"and the optimizer files hold {ends[-1]:,}."
+        )
+    weights = {name: named.weights[name].tensor for name in shapes if name in named.weights}
+    for (file, master), end in list(zip(masters.items(), ends))[source.team.rank :: source.team.size]:
+        origin = end - master.numel
+        spans = [(max(starts[n], origin), min(starts[n] + w.numel, end), n) for n, w in weights.items()]
+        for a, b, name in sorted((span for span in spans if span[0] < span[1]), key=lambda s: s[0] - s[1])[:5]:
+            flat = weights[name].reshape((weights[name].numel,)).narrow(0, a - starts[name], b - a)
+            yield file, name, same_values(master.narrow(0, a - origin, b - a), flat, 4096, whole=False)
+
+
+def _whole_momenta(shapes: Shapes, starts: dict[str, int], masters: ByFile, states: ByFile) -> dict[str, Lazy]:
+    """Without offload, Muon's buffer holds the whole of each parameter that touches the rank's slice."""
+    momenta, origin = {}, 0
+    for file, master in masters.items():
+        buffer, used = states[file].get("momentum_buffer"), 0
+        touching = [
+            n for n, s in shapes.items() if starts[n] < origin + master.numel and origin < starts[n] + math.prod(s)
+        ]
+        if master.numel and (buffer is None or buffer.numel != sum(math.prod(shapes[name]) for name in touching)):
+            return {}
+        for name in touching if master.numel else ():
+            momenta[name] = buffer.take(used, shapes[name])
+            used += momenta[name].numel
+        origin += master.numel
+    for state in states.values():
+        state.pop("momentum_buffer", None)
+    return momenta
+
+
+def _torch_form(wrapper: dict[str, Any]) -> dict[str, Any]:
+    state = wrapper["base_optimizer_state"]
+    if not isinstance(state, list):
+        return state
+    # With elastic_checkpoint, the groups' settings are not saved.
+    step = {"step": wrapper["base_optimizer_state_step"]} if wrapper.get("base_optimizer_state_step") else {}
+    return {"state": dict(enumerate(state)), "param_groups": [dict(step) for _ in state]}
+
+
+def _unshuffled(names: list[str], ranks: int, model: dict[str, Any]) -> list[str]:
+    """round_robin_gradients lists positions 0, W, 2W, ... and then 1, W+1, ..."""
+    positions = [position for rank in range(ranks) for position in range(rank, len(names), ranks)]
+    original = [name for _, name in sorted(zip(positions, names))]
+    if isinstance(config := model.get("ds_config"), dict):
+        return original if fields(config.get("zero_optimization")).get("round_robin_gradients") else names
+    # The config was given as a path.
+    members = set(names)
+    return original if original == [name for name in model["module"] or () if name in members] else names
+
+
+def _first(by_file: ByFile) -> Any:
+    return next(iter(by_file.values()))
