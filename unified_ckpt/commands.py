@@ -102,7 +102,7 @@ def export_optimizer(source: Source, file: str, keys: Keys, masters: bool, force
     store, name = split_file(file)
     if source.optimizer is None:
         raise MismatchError(f"{source.path} holds no optimizer state to write. {source.lacks_optimizer or ''}".strip())
-    if store.entries().get(name, 0) is None:
+    if name in (".", "..") or store.entries().get(name, 0) is None:
         raise OptionError(f"Expected the path of a file for --optimizer, got the folder {file}.")
     destination.refuse_existing(store, [name] if store.size(name) is not None else [], source, force)
     output = optimizer_output(name, source.catalog, source.optimizer, keys=keys, masters=masters)

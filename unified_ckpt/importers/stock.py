@@ -102,7 +102,7 @@ def module_of(source: Imported, models: Sequence[dict[str, Any]]) -> Named:
     for alias, name in (model.get("shared_params") or {}).items():
         weight = named.weights.get(alias)
         # Below stage 3, DeepSpeed finds ties by address, which all empty parameters share.
-        if weight and (stage3 or weight.tensor.numel):
+        if weight and (stage3 or weight.tensor.numel or any(name in shapes for shapes in model["param_shapes"])):
             named.aliases[alias] = name
             named.weights.setdefault(name, named.weights.pop(alias))
     for name, shape in (model.get("frozen_param_shapes") or {}).items() if stage3 else ():

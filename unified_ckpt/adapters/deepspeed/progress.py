@@ -11,6 +11,8 @@ from unified_ckpt.source import Match
 
 _ACCUMULATING = "_unified_accumulating"
 _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
+# Never restored, since they come from the config. The universal format pickles them with the scale.
+_SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
 
 
 def step_watchers() -> dict[str, Callable[..., Any]]:
@@ -50,6 +52,7 @@ def capture(engine: Any) -> dict[str, Any]:
     if scaler := _dynamic_scaler(engine):
         good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
         fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS}
+        fields |= {name: getattr(scaler, name) for name in _SCALER_SETTINGS if hasattr(scaler, name)}
         return states | {"loss_scale": {"scale": scaler.cur_scale, "good_steps": good_steps, **fields}}
     return states | scaler_state(_autocast_scaler(engine))
 
