@@ -26,7 +26,8 @@ from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.locate import Locator
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
 from unified_ckpt.source import Match, Request, Source
-from unified_ckpt.storage import open_store
+from unified_ckpt.storage import Store, open_store
+from unified_ckpt.verbs import retention
 from unified_ckpt.verbs.load import load
 from unified_ckpt.verbs.save import Contents, Target, save
 
@@ -142,8 +143,24 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
             omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
             place = Target(target.folder.child(f"model_{number}")) if number else target
             save(team, part.job, place, options, Contents(states if number else states | shared, omit=omit))
+        if options.keep_last and parts[1:]:
+            _remove_further_models(team, target.root, len(parts))
     project.iteration += 1
     return target.folder.location
+
+
+def _remove_further_models(team: Team, root: Store, count: int) -> None:
+    """Retention has removed the first model of each expired checkpoint, and leaves folders that hold more."""
+    view = root.identity()
+    if team.all_gather(view).index(view) != team.rank:
+        return
+    further = {f"model_{number}" for number in range(1, count)}
+    with retention.best_effort():
+        for folder in map(root.child, root.entries()):
+            if folder.entries().keys() == further and not folder.is_link():
+                for name in further:
+                    retention.remove_save(folder.child(name))
+                folder.tidy()
 
 
 def _target(accelerator: Any, team: Team, output_dir: Any, options: Options) -> Target:

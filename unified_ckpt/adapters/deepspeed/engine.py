@@ -52,8 +52,7 @@ class EngineJob(Job):
 
     def param_groups(self) -> list[dict[str, Any]] | None:
         optimizer = self.wrapper.optimizer
-        # Stages 1 and 2 with no optimizer shard a stand-in that has no state.
-        return optimizer.param_groups if hasattr(optimizer, "state") else None
+        return None if optimizer is None else optimizer.param_groups
 
     def find_stepped(self) -> list[Stepped]:
         return [unit for unit in self.wrapper.stepped(self.cut_of) if unit.params]
@@ -90,6 +89,9 @@ def _wrapper_of(engine: Any) -> stage0.Wrapper:
     wrapper = engine.optimizer
     if getattr(wrapper, "offloaded_states", None):
         raise JobStateError("The engine's state is offloaded. Call engine.reload_states() first.")
+    # With no optimizer, a bf16 engine still gets a wrapper, around a stand-in.
+    if not getattr(wrapper, "using_real_optimizer", True):
+        return stage0.Wrapper(engine)
     if type(wrapper).__name__ in _WRAPPERS:
         return _WRAPPERS[type(wrapper).__name__](engine)
     if wrapper is engine.basic_optimizer:
