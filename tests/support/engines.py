@@ -119,7 +119,7 @@ def resume_run(layout, folder, make_model=models.Odd, used=True, load=(), **engi
 
     runs = run_ranks(layout.world, work)
     for run in runs[1:]:
-        assert_same_state(run.state, runs[0].state)
+        assert_same_state(run.state, runs[0].state, skip=["RMS/"])  # Adafactor's, which is per shard
     return runs[0]
 
 

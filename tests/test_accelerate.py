@@ -1,0 +1,127 @@
+"""`Accelerator.save_state` and `load_state`."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.utils import ProjectConfiguration
+from transformers import get_linear_schedule_with_warmup
+
+import unified_ckpt
+from tests.support import models
+from tests.support.engines import Layout, adamw
+from tests.support.ranks import error_of, run_ranks
+
+
+class Epochs:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+SCHEDULES = {
+    "steps times processes": lambda optimizer, world: get_linear_schedule_with_warmup(optimizer, 2 * world, 9 * world),
+    "stateful": lambda optimizer, world: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9 * world),
+}
+
+
+def prepared(backend, seed, schedule="steps times processes", **keywords):
+    world = dist.get_world_size()
+    PartialState(cpu=True)
+    if backend == "ddp":
+        accelerator = Accelerator(cpu=True, **{"unified_checkpoint": True} | keywords)
+    else:
+        config = Layout(world, int(backend[4]), config={"unified_checkpoint": True}).ds_config()
+        accelerator = Accelerator(
+            deepspeed_plugin=DeepSpeedPlugin(config | {"gradient_accumulation_steps": 1}), **keywords
+        )
+    model = models.build(models.llama, seed)
+    optimizer = adamw(models.two_groups(model))
+    job = accelerator.prepare(model, optimizer, SCHEDULES[schedule](optimizer, world))
+    assert type(job[0]).__name__ == ("DistributedDataParallel" if backend == "ddp" else "DeepSpeedEngine")
+    return accelerator, *job
+
+
+def train(accelerator, model, optimizer, scheduler, steps):
+    seen = []
+    for step in steps:
+        loss = model(**models.batch(step, dist.get_rank(), dist.get_world_size())).loss
+        seen += [accelerator.gather(loss.detach()).mean().item(), optimizer.param_groups[1]["lr"]]
+        accelerator.backward(loss)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return seen
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_run_moves_twice_with_its_schedule(tmp_path, schedule):
+    def leg(backend, first, last):
+        job, epochs = prepared(backend, seed=first + 1, schedule=schedule), Epochs()
+        job[0].register_for_checkpointing(epochs)
+        if first:
+            job[0].load_state(tmp_path / str(first))
+        assert epochs.count == first
+        seen, epochs.count = train(*job, range(first, last)), last
+        job[0].save_state(tmp_path / str(last))
+        return seen
+
+    unbroken = run_ranks(2, leg, "zero2", 0, 8)[0]
+    legs = [(2, "zero2", 0, 3), (3, "ddp", 3, 5), (1, "zero3", 5, 8)]
+    moved = [value for world, *rest in legs for value in run_ranks(world, leg, *rest)[0]]
+    assert moved[::2] == pytest.approx(unbroken[::2], abs=1e-4)
+    assert moved[1::2] == pytest.approx(unbroken[1::2], rel=1e-9)
+    assert sorted(os.listdir(tmp_path / "3"))[-1] == "unified_manifest.json"
+
+
+def test_a_schedule_that_counts_batches_keeps_its_position(tmp_path):
+    SCHEDULES["batches"] = lambda optimizer, world: get_linear_schedule_with_warmup(optimizer, 0, 40)
+
+    def work(resume):
+        job = prepared("ddp", 1, "batches")
+        job[0].load_state(tmp_path) if resume else (train(*job, range(3)), job[0].save_state(tmp_path))
+        return job[3].scheduler.last_epoch
+
+    assert run_ranks(2, work, False)[0] == run_ranks(1, work, True)[0] == 6
+    del SCHEDULES["batches"]
+
+
+def test_automatic_names_retention_a_second_model_and_the_environment_switch(tmp_path):
+    def work(resume):
+        os.environ["UNIFIED_CHECKPOINT"] = "1"
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
+        job = prepared("ddp", 1 + resume, project_config=project, unified_checkpoint=None)
+        teacher = job[0].prepare(models.build(models.Odd, 3 + resume))
+        if resume:
+            job[0].load_state()
+        for step in range(3 * resume, 3 + resume):
+            train(*job, [step])
+            job[0].save_state()
+        return teacher.module.up.weight
+
+    assert torch.equal(run_ranks(2, work, False)[0], run_ranks(1, work, True)[0])
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint_2", "checkpoint_3"]
+    assert unified_ckpt.open(tmp_path / "checkpoints").optimizer_state["lm_head.weight"]["step"] == 4
+
+
+def test_switched_off_it_is_stock_and_mid_accumulation_it_refuses(tmp_path):
+    def off():
+        job = prepared("ddp", 1, unified_checkpoint=False)
+        job[0].save_state(tmp_path)
+        job[0].load_state(tmp_path)
+
+    def accumulating():
+        accelerator, model, *_ = prepared("ddp", 1, gradient_accumulation_steps=2)
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**models.batch(0)).loss)
+        return error_of(accelerator.save_state, tmp_path)[0]
+
+    run_ranks(1, off)
+    assert {"model.safetensors", "optimizer.bin"} <= set(os.listdir(tmp_path))
+    assert run_ranks(1, accumulating) == [unified_ckpt.JobStateError]
