@@ -17,7 +17,18 @@ from unified_ckpt.errors import (
 )
 
 if TYPE_CHECKING:
-    from unified_ckpt.api import Checkpoint, Saved, disable, enable, gather_optimizer, load, open, save
+    from unified_ckpt.api import (
+        Checkpoint,
+        Saved,
+        Split,
+        declare_splits,
+        disable,
+        enable,
+        gather_optimizer,
+        load,
+        open,
+        save,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,8 +43,10 @@ __all__ = [
     "RankError",
     "Saved",
     "ShapeMismatchError",
+    "Split",
     "StorageError",
     "UnsupportedError",
+    "declare_splits",
     "disable",
     "enable",
     "gather_optimizer",

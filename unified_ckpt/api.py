@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from unified_ckpt.adapters import job_for
+from unified_ckpt.adapters.splits import Split as Split
+from unified_ckpt.adapters.splits import declare_splits as declare_splits
 from unified_ckpt.checkpoint import Checkpoint
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import OptionError

@@ -15,6 +15,7 @@ WEIGHT = "weight"  # a parameter or buffer: the master, where there is one
 WORKING = "working"  # the training-precision copy, only where it is not the cast master
 MOMENT = "optimizer."  # prefix of elementwise optimizer state, such as "optimizer.exp_avg"
 OPAQUE = "opaque."  # prefix of optimizer state that belongs to one particular cut
+COPY = "copy"  # one rank's block of a parameter whose replicas differ
 STATE = "state"  # a section of small state, as bytes
 
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out

@@ -17,7 +17,7 @@ from unified_ckpt.adapters import rng, schedule
 from unified_ckpt.adapters.cuts import Cut, Run, Stepped, local
 from unified_ckpt.adapters.optimizer_capture import capture_optimizer, cut_name, names_of
 from unified_ckpt.adapters.optimizer_restore import OptimizerRestore
-from unified_ckpt.errors import JobStateError, UnsupportedError
+from unified_ckpt.errors import JobStateError, UnsupportedError, log, some
 from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, OptimizerInfo, Role, TensorInfo
 from unified_ckpt.source import Match
 
@@ -67,6 +67,10 @@ class Job(ABC):
     @abstractmethod
     def finish_load(self, match: Match) -> None: ...
 
+    def whole_name(self, name: str) -> str:
+        """What the unsharded model calls one of this rank's modules or tensors."""
+        return name
+
     def cut(self, name: str, tensor: torch.Tensor) -> Cut:
         return Cut.whole(name, tensor.shape)
 
@@ -100,7 +104,7 @@ class Job(ABC):
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if name not in module._non_persistent_buffers_set:
                     found.append((f"{prefix}.{name}" if prefix else name, buffer))
-        return [(plain_name(name), tensor) for name, tensor in found]
+        return [(self.whole_name(plain_name(name)), tensor) for name, tensor in found]
 
     @cached_property
     def cuts(self) -> dict[int, Cut]:
@@ -155,9 +159,32 @@ class Job(ABC):
         capture.states |= self.small_state() | rng.capture(self.device)
         if optimizer and self.param_groups() is not None:
             capture_optimizer(self.units, self.cuts, capture)
+            self._report_trained_padding()
         if optimizer and self.scheduler is not None:
-            capture.states["scheduler"] = schedule.capture(self.scheduler, self.group_examples())
+            examples = self.group_examples()
+            # Ranks that hold other layers or experts than the first have other groups too.
+            apart = "model_parallel" in catalog.layout and dist.get_rank() > 0
+            section = schedule.section_of(examples) if apart else "scheduler"
+            capture.states[section] = schedule.capture(self.scheduler, examples)
         return capture
+
+    def _report_trained_padding(self) -> None:
+        trained = [
+            run.cut.names[0]
+            for unit in self.units
+            for run in unit.runs
+            if run.cut.padded and "exp_avg" in unit.state and any(map(torch.any, run.padding(unit.state["exp_avg"])))
+        ]
+        if trained:
+            log.warning(
+                f"The padding of {some(trained)} gets gradients, so it affects the loss. It is not saved, and a "
+                "resume sets it to zero. Mask it in the model, or take `size` and `only_rank` out of its Split."
+            )
+
+    def zero_padding(self, names: Collection[str]) -> None:
+        for run, tensor in self._weight_runs(names):
+            for view in run.padding(tensor, with_working=True):
+                view.zero_()
 
     def check_optimizer(self, gathered: bool) -> None:
         """Refuse now what would otherwise show only once the optimizer has state."""
@@ -173,22 +200,26 @@ class Job(ABC):
         return JobRestore(self, match)
 
     def weight_fragments(self, names: Collection[str]) -> Iterator[Fragment]:
+        for run, tensor in self._weight_runs(names):
+            yield from (f for f in run.fragments(tensor, WEIGHT, with_working=True) if f.key.name in names)
+
+    def _weight_runs(self, names: Collection[str]) -> Iterator[tuple[Run, torch.Tensor]]:
         done: set[int] = set()
         for unit in self.units:
             if unit.master is not unit.params[0]:
                 done.update(map(id, unit.params))
-                yield from (f for f in unit.fragments(unit.master, WEIGHT) if f.key.name in names)
+                yield from ((run, unit.master) for run in unit.runs if any(name in names for name in run.cut.names))
         for name, tensor in self.named:
             if id(tensor) not in done and any(part in names for part in self.cuts[id(tensor)].names):
                 done.add(id(tensor))
                 run, data = self.resident(tensor)
                 _check_storable(name, data)
-                yield from (f for f in run.fragments(data, WEIGHT) if f.key.name in names)
+                yield run, data
 
     def with_extra_state(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for name, module in self.module.named_modules():
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-                yield plain_name(name), module
+                yield self.whole_name(plain_name(name)), module
 
     def group_names(self) -> list[list[str]]:
         groups: dict[int, list[str]] = {}
@@ -248,6 +279,7 @@ class JobRestore:
         fragments = [replace(f, key=Key(names[f.key.name])) for f in job.weight_fragments(names)]
         if job.module not in _partial:
             _partial[job.module] = job.block_steps()
+        job.zero_padding(names)
         return fragments + (self._optimizer.begin() if self._optimizer else [])
 
     def finish(self) -> None:
@@ -261,7 +293,7 @@ class JobRestore:
         if self._schedule:
             examples = [name and match.names.get(name) for name in job.group_examples()]
             group_of = self._saved.group_of() if self._saved else {}
-            schedule.restore(job.scheduler, match.states["scheduler"], examples, group_of)
+            schedule.restore(job.scheduler, match.states, examples, group_of)
         if match.request.rng:
             rng.restore(match, job.device, job.stream())
         for hook in _partial.pop(job.module):

@@ -56,7 +56,8 @@ def capture_optimizer(units: Sequence[Stepped], cuts: Cuts, capture: Capture) ->
             for part in (part for param in unit.params for part in cuts[id(param)].parts):
                 capture.catalog.tensors[Key(part.name, MOMENT + slot)] = TensorInfo(part.shape, tensor.dtype)
             capture.fragments += unit.fragments(tensor, MOMENT + slot, slot)
-    info.groups = list(groups.values())
+    # Several tensors may be parts of one name.
+    info.groups = [group | {"params": list(dict.fromkeys(group["params"]))} for group in groups.values()]
 
 
 def _is_elementwise(unit: Stepped, slot: str, value: Any) -> bool:

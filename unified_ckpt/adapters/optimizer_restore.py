@@ -79,7 +79,8 @@ class OptimizerRestore:
         trained = [n for key, param in stepped.items() if param.requires_grad for n in cuts[key].names if n in names]
         if new := [name for name in trained if names[name] not in self._group_of]:
             self.misfits.append(f"{some(new)}: trained now, but not in the saved optimizer")
-        idle = [n for key, cut in cuts.items() if key not in stepped for n in cut.names if n in names]
+        # DeepSpeed leaves out the empty shares that ranks get when there are more of them than heads.
+        idle = [n for key, cut in cuts.items() if key not in stepped and cut.numel for n in cut.names if n in names]
         if dropped := [name for name in idle if names[name] in self._moments or names[name] in self.saved.opaque_names]:
             self.misfits.append(f"{some(dropped)}: saved with optimizer state, but not in this optimizer")
         if untied := [name for name in trained if names[name] != name and names[name] in names]:
@@ -157,8 +158,8 @@ class OptimizerRestore:
     def _make_room(self, plan: _Plan) -> Iterator[Fragment]:
         """Give the tensor the saved state's form. A dummy step would do that too, but it moves the weights."""
         unit, master = plan.unit, plan.unit.master
-        old = dict(unit.state)
-        state = unit.optimizer.state.setdefault(master, {})
+        state = unit.state
+        old = dict(state)
         state.clear()
         for slot, tensor in old.items():
             # Its owner may hold another reference to it.
@@ -188,8 +189,7 @@ class OptimizerRestore:
                 fits = isinstance(kept, torch.Tensor) and (kept.shape, kept.dtype) == (shape, dtype)
                 state[slot] = kept if fits else torch.empty(shape, dtype=dtype, device=master.device)
                 yield Fragment(key, Box.whole(shape), state[slot].detach())
-        if not state:
-            del unit.optimizer.state[master]
+        unit.set_state(state)
 
     def _renamed(self, fragment: Fragment) -> Fragment | None:
         name = self.match.names.get(fragment.key.name)
@@ -202,7 +202,7 @@ class OptimizerRestore:
         as_saved = self._same_kind and self.catalog.tensors[Key(example.name)].dtype == unit.master.dtype
         if dtype.is_floating_point and not (as_saved and kinds.is_third_party(unit.optimizer)):
             dtype = kinds.state_dtype(unit.optimizer, unit.master)
-        return torch.empty_like(unit.master, dtype=dtype, requires_grad=False)
+        return unit.new_moment(slot, dtype)
 
     @staticmethod
     def _placed(unit: Stepped, slot: str, value: Any) -> Any:

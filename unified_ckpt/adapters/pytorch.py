@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import weakref
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from unified_ckpt.adapters.cuts import Cut, Part, Run, Stepped, local
+from unified_ckpt.adapters import dtensors, splits
+from unified_ckpt.adapters.cuts import Cut, Run, Stepped
 from unified_ckpt.adapters.job import Job, check_whole
 from unified_ckpt.errors import OptionError, UnsupportedError
-from unified_ckpt.geometry import Box
 from unified_ckpt.source import Match
 
 FSDP1_REFUSAL = 'FSDP1 flattens parameters out of reach. Use FSDP2: `fully_shard`, or `"version": 2` in fsdp_config.'
@@ -64,7 +65,8 @@ class TorchJob(Job):
 
     def layout(self) -> dict[str, str]:
         several = dist.is_initialized() and dist.get_world_size() > 1
-        return {"backend": "FSDP2" if self._sharded else "DDP" if several else "one process"}
+        layout = {"backend": "FSDP2" if self._sharded else "DDP" if several else "one process"}
+        return layout | ({"model_parallel": f"TP{self._peers[1]}"} if self._peers[1] > 1 else {})
 
     @property
     def device(self) -> torch.device:
@@ -86,23 +88,37 @@ class TorchJob(Job):
         ]
 
     def cut(self, name: str, tensor: torch.Tensor) -> Cut:
-        if not isinstance(tensor, DTensor):
-            return super().cut(name, tensor)
-        box, mesh = Box.whole(tensor.shape), tensor.device_mesh
-        for axis, placement in enumerate(tensor.placements):
-            if type(placement) is Shard:
-                dim = placement.dim % tensor.ndim
-                chunk = -(-box.size[dim] // mesh.size(axis))
-                skipped = min(chunk * mesh.get_local_rank(axis), box.size[dim])
-                box = box.along(dim, box.start[dim] + skipped, min(chunk, box.size[dim] - skipped))
-            elif not isinstance(placement, Replicate):
-                raise UnsupportedError(f"Cannot store {name}: its placement {placement} is not supported.")
-        held = tuple(local(tensor).shape)
-        if box.size != held and (box.volume or local(tensor).numel()):
+        if hasattr(tensor, "_st_info"):
             raise UnsupportedError(
-                f"Cannot store {name}: {tensor.placements} should leave {box.size} here, not {held}."
+                f"Cannot store {name}: DDP hides how it is split. Use FSDP2 over tensor parallelism."
             )
-        return Cut(box.size, (Part(name, tuple(tensor.shape), box, Box.whole(box.size)),))
+        declared = self._rules.get(id(tensor))
+        if isinstance(tensor, DTensor):
+            if declared:
+                raise UnsupportedError(f"{name} is a DTensor, which says how it is split. Take its Split away.")
+            return dtensors.cut(name, tensor, self._sharded)
+        return splits.cut(name, tensor, tuple(tensor.shape), declared, self._split_group)
+
+    @cached_property
+    def _rules(self) -> dict[int, splits.Split]:
+        rules = splits.rules_of(self.module)
+        if self._split_group and self._split_group.size > 1:
+            splits.refuse_unmarked_biases(self.module, rules)
+        return rules
+
+    @cached_property
+    def _split_group(self) -> splits.Place | None:
+        return splits.place_of(self.module)
+
+    @cached_property
+    def _peers(self) -> tuple[int, int]:
+        """The first of the ranks among which the model is split, and their number."""
+        if self._split_group:
+            return self._split_group.first, self._split_group.size
+        return dtensors.peers((tensor for _, tensor in self.named), self._sharded) or (super().stream(), 1)
+
+    def stream(self) -> int:
+        return self._peers[0]
 
     def small_state(self) -> dict[str, Any]:
         return scaler_state(self.scaler)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import xxhash
+
 
 def capture(scheduler: Any, examples: Sequence[str | None]) -> dict[str, Any]:
     """`examples` names one parameter of each group, or None for an empty group."""
@@ -20,23 +22,40 @@ def misfit(scheduler: Any, saved: dict[str, Any] | None) -> str | None:
     return None
 
 
-def restore(scheduler: Any, saved: dict[str, Any], examples: Sequence[str | None], group_of: dict[str, int]) -> None:
-    state, then = saved["state"], saved.get("groups")
+def section_of(examples: Sequence[str | None]) -> str:
+    return "scheduler/" + xxhash.xxh3_64_hexdigest(repr(list(examples)).encode())
+
+
+def restore(scheduler: Any, states: dict[str, Any], examples: Sequence[str | None], group_of: dict[str, int]) -> None:
+    first = states.get(section_of(examples), states["scheduler"])
+    state, then = first["state"], first.get("groups")
     if then and examples:
-        position = {group_of[name]: number for number, name in enumerate(then) if name in group_of}
-        order = [position.get(group_of.get(name or "", -1), min(n, len(then) - 1)) for n, name in enumerate(examples)]
-        state = _reordered(state, order, len(then))
+        # A pipeline stage may have groups that the first did not, so each is looked for in all stages' states.
+        saved = [first, *(other for name, other in states.items() if name.partition("/")[0] == "scheduler")]
+        found = {
+            group_of[name]: (other["state"], number)
+            for other in reversed(saved)
+            for number, name in enumerate(other["groups"])
+            if name in group_of
+        }
+        if list(examples) != then:
+            by_position = [(state, min(number, len(then) - 1)) for number in range(len(examples))]
+            picks = [found.get(group_of.get(name or "", -1), other) for name, other in zip(examples, by_position)]
+            state = _regrouped(state, picks, len(then))
     scheduler.load_state_dict(state)
 
 
-def _reordered(state: Any, order: list[int], count: int) -> Any:
-    """Schedulers keep one value a group in plain lists, such as `base_lrs`."""
-    if not isinstance(state, dict) or order == list(range(count)):
+def _regrouped(state: Any, picks: list[tuple[Any, int]], count: int) -> Any:
+    """Schedulers keep one value a group in plain lists, such as `base_lrs`. A pick is a state and a group of it."""
+    if not isinstance(state, dict):
         return state
     changed = dict(state)
     for key, value in state.items():
         if key == "_schedulers":
-            changed[key] = [_reordered(inner, order, count) for inner in value]
+            changed[key] = [
+                _regrouped(inner, [(other[key][index], number) for other, number in picks], count)
+                for index, inner in enumerate(value)
+            ]
         elif isinstance(value, list) and len(value) == count and "milestone" not in key:
-            changed[key] = [value[number] for number in order]
+            changed[key] = [other[key][number] for other, number in picks]
     return changed

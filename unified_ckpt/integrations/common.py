@@ -16,6 +16,7 @@ from unified_ckpt.options import Options
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Location
 from unified_ckpt.verbs.load import Loaded, load
+from unified_ckpt.verbs.replicas import refuse_far
 from unified_ckpt.verbs.share import agree
 
 
@@ -38,7 +39,9 @@ def check_at_start(team: Team, job: Job, options: Options, omit: Collection[str]
         job.check_optimizer(options.gather_optimizer)
         capture = job.capture(omit=omit)
         capture.states.update(states)
-        return agree(team, capture).catalog
+        share = agree(team, capture)
+    refuse_far(share.gaps)
+    return share.catalog
 
 
 def resume(team: Team, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request) -> Loaded:

@@ -9,7 +9,7 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
-from unified_ckpt.adapters.deepspeed import EngineJob, step_watchers
+from unified_ckpt.adapters.deepspeed import AUTOEP_WATCHER, EngineJob, step_watchers
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
@@ -36,6 +36,7 @@ def install(patches: Patches) -> None:
     patches.wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
     for name, watcher in step_watchers().items():
         patches.wrap(DeepSpeedEngine, name, watcher)
+    patches.wrap(*AUTOEP_WATCHER)
     for cls in (DeepSpeedEngine, *DeepSpeedEngine.__subclasses__()):
         if "__init__" in vars(cls):
             patches.wrap(cls, "__init__", _initializer(cls))

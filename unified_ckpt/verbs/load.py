@@ -11,6 +11,7 @@ from unified_ckpt.comm import Team
 from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log, some
 from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
 from unified_ckpt.source import Adapter, Match, Request, Source
+from unified_ckpt.verbs import replicas
 from unified_ckpt.verbs.share import merge_catalogs
 
 
@@ -52,13 +53,19 @@ def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Load
         fit = fit_weights(live, source.catalog)
         match = Match(source, request, source.states(rank), fit.names, same)
         restore = adapter.plan_restore(match)
-        _refuse_or_warn(team, source, fit, team.union(restore.problems), request.strict)
+        same_cuts = same and live.layout == source.catalog.layout
+        fatal, drifted = replicas.verdict(match.states.get(replicas.SECTION, {}), same_cuts, request.strict)
+        fit.warnings += drifted
+        _refuse_or_warn(team, source, fit, fatal + team.union(restore.problems), request.strict)
         for warning in fit.warnings + team.union(restore.warnings) + ([] if same else _first_copies(source)):
             team.warn(f"{source.path}: {warning}")
 
         fragments = restore.begin()
         working = [Fragment(Key(f.key.name, WORKING), f.box, f.working) for f in fragments if f.working is not None]
-        source.fill(fragments + [f for f in working if f.key in source.catalog.tensors], rank)
+        wanted = fragments + [f for f in working if f.key in source.catalog.tensors]
+        if same_cuts and replicas.SECTION in match.states:
+            wanted = replicas.redirected(team.rank, wanted, source.catalog.tensors)
+        source.fill(wanted, rank)
         for fragment in fragments:
             if fragment.working is not None and Key(fragment.key.name, WORKING) not in source.catalog.tensors:
                 fragment.working.copy_(fragment.data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
 from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, Stager, as_bytes, from_bytes
 from unified_ckpt.fragment import STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
 from unified_ckpt.geometry import Box, slabs
+from unified_ckpt.verbs import replicas
 
 _COMPARED_AT_ONCE = 1 << 18  # elements; on a CPU the cast copy then stays in the cache
 
@@ -32,6 +33,8 @@ class Share:
     # This rank's copies that differ from the first holder's, and the keys for which any rank's do.
     own: list[Fragment]
     varies: set[Key]
+    # The parameters whose replicas differ, and by how much.
+    gaps: dict[str, float] = field(default_factory=dict)
 
     def layout(self, key: Key) -> Layout:
         return self.layouts[self.layout_numbers[key]]
@@ -45,12 +48,18 @@ def agree(team: Team, capture: Capture) -> Share:
     states = dict(capture.states)
     if optimizer and team.rank == 0:
         states["optimizer"] = vars(optimizer)
+    if gaps := replicas.gaps(team, capture.catalog, capture.fragments):
+        team.warn(replicas.report(gaps))
+        states[replicas.SECTION] = gaps
     tensors, fragments = dict(capture.catalog.tensors), list(capture.fragments)
     for name, value in states.items():
         data = from_bytes(bytearray(small_state.encode(value, name)), torch.uint8)
         tensors[Key(name, STATE)] = TensorInfo(tuple(data.shape), data.dtype)
         fragments.append(Fragment(Key(name, STATE), Box.whole(data.shape), data))
     fragments += _edited_copies(team, tensors, fragments)
+    copies = replicas.own_copies(team.rank, gaps, fragments)
+    tensors |= {copy.key: TensorInfo(copy.box.size, copy.data.dtype) for copy in copies}
+    fragments += copies
     fragments, own, varies = _first_copies(team, tensors, fragments)
     # Sections differ in length among ranks, so only the rank that speaks for one lists it.
     spoken = {fragment.key for fragment in fragments}
@@ -69,7 +78,7 @@ def agree(team: Team, capture: Capture) -> Share:
     for fragment in fragments:
         held.setdefault(fragment.key, []).append(fragment)
     layouts = [Layout.from_columns(**layout) for layout in columns]
-    return Share(catalog, optimizer, layouts, dict(zip(catalog.tensors, numbers)), held, own, varies)
+    return Share(catalog, optimizer, layouts, dict(zip(catalog.tensors, numbers)), held, own, varies, gaps)
 
 
 def merge_catalogs(team: Team, mine: Catalog) -> Catalog:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from deepspeed import get_accelerator
+from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
 from unified_ckpt.adapters.cuts import Cut, Run, Stepped
-from unified_ckpt.adapters.deepspeed import progress, stage0, zero3, zero12
+from unified_ckpt.adapters.deepspeed import nvme, pipeline, progress, stage0, zero3, zero12
+from unified_ckpt.adapters.deepspeed.experts import Experts
+from unified_ckpt.adapters.deepspeed.tensor_parallel import TensorParallel
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.errors import JobStateError, UnsupportedError
 from unified_ckpt.source import Match
@@ -32,6 +36,8 @@ class EngineJob(Job):
         if feature := _unsupported(engine):
             raise UnsupportedError(f"Unified checkpoints do not support {feature}. Use DeepSpeed's own for this job.")
         self.wrapper = _wrapper_of(engine)
+        self.experts = Experts(engine)
+        self.splits = TensorParallel(engine, self.experts.unsplit)
 
     @staticmethod
     def config_of(engine: Any) -> dict[str, Any]:
@@ -41,7 +47,14 @@ class EngineJob(Job):
     def layout(self) -> dict[str, str]:
         engine = self.engine
         precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
-        return {"backend": f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}", "precision": precision}
+        layout = {"backend": f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}", "precision": precision}
+        kinds = [self.splits.label, pipeline.label(engine), self.experts.label]
+        return layout | ({"model_parallel": " ".join(filter(None, kinds))} if any(kinds) else {})
+
+    def stream(self) -> int:
+        if self.splits.label or self.engine.pipeline_parallelism:
+            return torch.distributed.get_rank(self.engine.seq_data_parallel_group)
+        return super().stream()
 
     @property
     def device(self) -> torch.device:
@@ -57,12 +70,21 @@ class EngineJob(Job):
     def find_stepped(self) -> list[Stepped]:
         return [unit for unit in self.wrapper.stepped(self.cut_of) if unit.params]
 
+    @cached_property
+    def named(self) -> list[tuple[str, torch.Tensor]]:
+        named = super().named
+        return pipeline.with_untied_copies(self.module, named) if self.engine.pipeline_parallelism else named
+
+    def whole_name(self, name: str) -> str:
+        return self.experts.whole_name(name)
+
     def cut(self, name: str, tensor: torch.Tensor) -> Cut:
-        return Cut.whole(name, getattr(tensor, "ds_shape", tensor.shape))
+        shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
+        return self.experts.cut(tensor, shape) or self.splits.cut(name, tensor, shape)
 
     def resident(self, tensor: Any) -> tuple[Run, torch.Tensor]:
         if zero3.is_sharded(tensor):
-            return zero3.shard_run(tensor, self.cuts[id(tensor)]), tensor.ds_tensor
+            return zero3.shard_run(tensor, self.cuts[id(tensor)]), nvme.shard_of(tensor)
         return super().resident(tensor)
 
     def check_between_steps(self) -> None:
@@ -100,16 +122,11 @@ def _wrapper_of(engine: Any) -> stage0.Wrapper:
 
 
 def _unsupported(engine: Any) -> str | None:
-    if engine.pipeline_parallelism:
-        return "pipeline parallelism"
-    if engine.has_moe_layers:
-        return "expert parallelism (MoE and AutoEP)"
-    # Ulysses reports its sequence group as the model-parallel one, but splits no parameter.
-    if engine.autotp_size() > 1 or engine.mp_world_size > engine.sequence_parallel_size:
-        return "tensor parallelism"
-    if any(
-        getattr(offload, "device", None) == "nvme"
-        for offload in (engine.zero_offload_optimizer(), engine.zero_offload_param())
-    ):
-        return "NVMe offload"
+    stages = bwc_pipeline_parallel_world_size(engine.mpu)
+    if type(engine.module).__name__ == "DualPipeVModule":
+        return "DualPipeV"
+    if stages > 1 and not engine.pipeline_parallelism:
+        return "pipeline stages outside a PipelineModule, whose names do not say which layer they hold"
+    if engine.pipeline_parallelism and engine.autotp_size() > 1:
+        return "AutoTP inside a PipelineModule"
     return None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
+
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import load_scaler_state, scaler_state
 from unified_ckpt.source import Match
@@ -48,7 +50,12 @@ def restart_accumulation(engine: Any) -> None:
 
 def capture(engine: Any) -> dict[str, Any]:
     counters = {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")}
+    if engine.pipeline_parallelism:
+        counters["micro_offset"] = engine.module.micro_offset  # `seed_layers` draws its seeds from it
     states = {"engine": counters | {name: part.state_dict() for name, part in _data_schedules(engine).items()}}
+    # The generators of dropout inside Megatron-style layers.
+    if tracked := get_cuda_rng_tracker().get_states():
+        states["rng/tracker"] = tracked
     if scaler := _dynamic_scaler(engine):
         good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
         fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS}
@@ -68,11 +75,15 @@ def restore(engine: Any, match: Match) -> None:
             scaler.cur_iter, scaler.last_overflow_iter = saved["good_steps"], -1
             for name in saved.keys() & _SCALER_FIELDS:
                 setattr(scaler, name, saved[name])
+    if request.rng and match.same_ranks and "rng/tracker" in match.states:
+        get_cuda_rng_tracker().set_states(match.states["rng/tracker"])
     if request.progress:
         counters = match.states.get("engine", {})
         engine.global_steps = counters.get("global_steps", catalog.step or 0)
         engine.global_samples = counters.get("global_samples", engine.global_steps * engine.train_batch_size())
         engine.skipped_steps = counters.get("skipped_steps", 0)
+        if engine.pipeline_parallelism:
+            engine.module.micro_offset = counters.get("micro_offset", engine.global_steps * engine.micro_batches)
         for name, part in _data_schedules(engine).items():
             if counters.get(name) is not None:
                 part.load_state_dict(counters[name])

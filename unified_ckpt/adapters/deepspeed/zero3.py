@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from unified_ckpt.adapters.cuts import Cut, Run, Shelf, Stepped
+from unified_ckpt.adapters.deepspeed import nvme
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, Wrapper
 
 
@@ -31,18 +32,21 @@ class Stage3(WithMasters):
     def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
         w = self.wrapper
         for number, (params, master) in enumerate(zip(w.fp16_groups, w.fp32_partitioned_groups_flat)):
-            runs, offset = [], 0
+            group = self.optimizer.param_groups[w.sub_group_to_group_id[number]]
+            if w._swappable_optimizer_subgroup(number):
+                unit: Stepped = nvme.Swapped(w.optimizer_swapper, master, self.optimizer, group, params)
+            else:
+                unit = Stepped(master, w._sub_group_optimizer(number), group, params, [])
+            master, runs, offset = unit.master, unit.runs, 0
             for param in params:
                 run = shard_run(param, cut_of(param), offset)
                 if run.start < run.stop:
-                    shard = param.ds_tensor.detach()
+                    shard = nvme.shard_of(param).detach()
                     # In fp32 the master may be the shard itself.
                     same = shard.data_ptr() == master.data_ptr() + offset * master.itemsize
                     run.working = None if same else shard[: run.stop - run.start]
                     runs.append(run)
                 offset += param.partition_numel()
-            group = self.optimizer.param_groups[w.sub_group_to_group_id[number]]
-            unit = Stepped(master, w._sub_group_optimizer(number), group, params, runs)
             if group.get("use_muon"):
                 unit.shelves["momentum_buffer"] = Shelf(runs, master.numel(), w.communication_data_type)
             yield unit
@@ -51,6 +55,7 @@ class Stage3(WithMasters):
         super().begin_load()
         # Releases the small parameters that stay gathered between steps.
         self.wrapper.checkpoint_event_prologue()
+        nvme.drop_buffers(self.engine.module)
 
     def finish_load(self) -> None:
         _drop_secondary_copies(self.engine)
@@ -60,6 +65,7 @@ class Stage3(WithMasters):
 class Stage3Inference(Wrapper):
     def begin_load(self) -> None:
         self.wrapper.partition_all_parameters()
+        nvme.drop_buffers(self.engine.module)
 
     def finish_load(self) -> None:
         _drop_secondary_copies(self.engine)

@@ -1,0 +1,91 @@
+"""Tensor parallelism in an engine: AutoTP's maps, and hand-split layers under an `mpu`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model_parallel_world_size
+
+from unified_ckpt.adapters import splits
+from unified_ckpt.adapters.cuts import Cut, Part
+from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.geometry import Box, Shape
+
+_META = "ds_autotp_universal_checkpoint_meta"
+# They inherit a map that does not describe what they do: cut the other dimension, transpose, or scale the bias.
+_MISDESCRIBED = ("conv_LinearLayer", "Conv_LinearALlreduce", "Yuan_LinearAllreduce")
+
+
+class TensorParallel:
+    def __init__(self, engine: Any, unsplit: Collection[int]) -> None:
+        model, self._unsplit = engine.module, unsplit
+        self._place = splits.place_of(model) or _place_in(engine)
+        self._rules = splits.rules_of(model)
+        self._layers = {
+            id(param): module
+            for module in model.modules()
+            if hasattr(module, "tp_index")
+            for param in module.parameters(recurse=False)
+        }
+        self.label = f"TP{self._place.size}" if self._place.size > 1 else ""
+        if self.label:
+            splits.refuse_unmarked_biases(model, self._rules)
+
+    def cut(self, name: str, tensor: torch.Tensor, shape: Shape) -> Cut:
+        rule, layer = self._rules.get(id(tensor)), self._layers.get(id(tensor))
+        if rule is None and layer is not None and hasattr(tensor, _META):
+            return _autotp_cut(name, shape, getattr(tensor, _META), layer)
+        return splits.cut(name, tensor, shape, rule, splits.Place() if id(tensor) in self._unsplit else self._place)
+
+
+def _place_in(engine: Any) -> splits.Place:
+    # Ulysses reports its sequence group as the model-parallel one, but splits no parameter.
+    if engine.mp_world_size == 1 or hasattr(engine.mpu, "initialize_sequence_parallel"):
+        return splits.Place()
+    return splits.Place(bwc_tensor_model_parallel_rank(engine.mpu), bwc_tensor_model_parallel_world_size(engine.mpu))
+
+
+def _autotp_cut(name: str, shape: Shape, meta: dict[str, Any], layer: Any) -> Cut:
+    if layer.tp_world_size == 1:
+        return Cut.whole(name, shape)
+    mapping, reason = meta["conversion"].get("affine_map"), meta["conversion"].get("unsupported_reason")
+    if mapping and type(layer).__name__ not in _MISDESCRIBED:
+        whole, pieces = tuple(meta["original_shape"]), mapping["ranks"][layer.tp_index]["pieces"]
+        parts = [part for piece in pieces for part in _parts(name, whole, shape, piece)]
+        nothing = Box.whole((0,) * len(shape))
+        found = Cut(shape, tuple(parts) or (Part(name, whole, nothing, nothing),))
+        inside = all(Box.whole(shape).overlap(part.local) == part.local for part in parts)
+        if inside and not found.padded and not any("scale" in piece for piece in pieces):
+            return found
+    raise UnsupportedError(
+        f"Cannot tell how {name} is split: {reason or f'AutoTP gives no usable map for a {type(layer).__name__}'}. "
+        "Split it with a `partition_config`, or say how it is cut with "
+        f'unified_ckpt.declare_splits(engine.module, {{"{name}": unified_ckpt.Split(dim=...)}}).'
+    )
+
+
+def _parts(name: str, whole: Shape, shape: Shape, piece: dict[str, Any]) -> Iterator[Part]:
+    """A piece is a strided block of a view that may have more leading dimensions, such as (3, heads, head size)."""
+    size = piece["shape"]
+    if not math.prod(size) or not math.prod(shape):
+        return
+    leading = len(size) - len(whole) + 1
+    outer = leading - 1
+    while outer and all(
+        strides[outer - 1] == size[outer] * strides[outer] for _, strides in (piece["source"], piece["dest"])
+    ):
+        outer -= 1
+    block = (math.prod(size[outer:leading]), *size[leading:])
+
+    def box(offset: int, strides: Sequence[int], index: Sequence[int], within: Shape) -> Box:
+        flat = offset + sum(i * stride for i, stride in zip(index, strides))
+        return Box(tuple(map(int, np.unravel_index(flat, within))), block)
+
+    for index in itertools.product(*map(range, size[:outer])):
+        source, dest = piece["source"], piece["dest"]
+        yield Part(name, whole, box(source[0], source[1], index, whole), box(dest[0], dest[1], index, shape))
