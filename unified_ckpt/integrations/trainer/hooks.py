@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from transformers.trainer_utils import has_length
 
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
-from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, UnsupportedError, log
+from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import engine
 from unified_ckpt.integrations.patching import Patches
@@ -68,6 +69,11 @@ def _create_accelerator(stock: Stock, trainer: Any) -> None:
             log.warning("unified_checkpoint_config has no effect, since unified_checkpoint is off.")
         stock(trainer)
         return
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9]+:/", str(args.output_dir)):
+        raise OptionError(
+            "output_dir is a URL, which Trainer would make a local folder of. Give a local folder there, and the URL "
+            'as unified_checkpoint_config={"remote_dir": URL}.'
+        )
     # Stock Trainer refuses some uses of save_only_model, whose weights it could not load into a sharded model.
     only_model, args.save_only_model = args.save_only_model, False
     try:
