@@ -13,7 +13,7 @@ from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError,
 from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.relay import Scouts
-from unified_ckpt.importers import importer_for
+from unified_ckpt.importers import importer_for, stock
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
 from unified_ckpt.verbs.retention import readable_manifest, save_ids
@@ -93,7 +93,9 @@ class Locator:
         names = self.entries(store)
         if MANIFEST in names:
             return UnifiedSource(store, self._manifest(store), self._scouts)
-        if save_ids(names):
+        if save_ids(names) and stock.recognises(names):
+            self.team.warn(f"{store.path(MANIFEST)} is missing, so the stock checkpoint beside it is read.")
+        elif save_ids(names):
             raise CorruptCheckpointError(
                 f"{store.path(MANIFEST)} is missing: the save did not finish, or it was deleted."
             )
