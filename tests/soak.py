@@ -51,6 +51,7 @@ class Life:
 
     def run(self, first, last):
         try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch prints a trace for each lost peer
             engine = scheduled_engine(self.layout, 0 if first else self.seed)
             if not first:
                 with logged() as said:

@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 import unified_ckpt
-from tests.support.engines import Layout
+from tests.support.engines import Layout, make_engine
 from tests.support.faults import (
     MANIFEST,
     advance,
@@ -26,7 +27,9 @@ from tests.support.faults import (
     watched_calls,
     whole_state,
 )
+from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import error_of, logged, run_ranks
+from tests.support.stock import stock_run
 from unified_ckpt import CheckpointError, StorageError
 
 TWO = Layout(2, 2)
@@ -182,3 +185,25 @@ def test_a_folder_that_cannot_be_listed_stops_neither_retention_nor_a_resume(tmp
     assert run_ranks(1, work) == [(2, [])]
     assert sorted(os.listdir(tmp_path)) == ["global_step2", "lost+found"]
     assert unified_ckpt.open(tmp_path).step == 2
+
+
+def test_a_kill_while_saving_over_a_stock_checkpoint_leaves_that_one(tmp_path):
+    def die(name, path):
+        if name == "replace" and path.endswith(MANIFEST):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def save_over():
+        with watched_calls(tmp_path, die):
+            save_steps(scheduled_engine(Layout(1, 2), 3), tmp_path, 1, tag="last")
+
+    def resume():
+        engine = make_engine(Layout(1, 2), seed=2)
+        with logged() as warnings:
+            engine.load_checkpoint(tmp_path)
+        return engine_state(engine), warnings
+
+    stock = stock_run(Layout(1, 2), tmp_path, save={"tag": "last"})
+    assert run_ranks(1, save_over, may_die=True) == [None]
+    state, warnings = run_ranks(1, resume)[0]
+    assert_same_state(state, stock.state)
+    assert "stock checkpoint" in warnings[0]

@@ -88,6 +88,9 @@ def seaweedfs():
         finally:
             process.kill()
             process.wait()
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
 
 
 def _accepts_writes(client):

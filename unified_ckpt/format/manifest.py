@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal, TypeVar
 
 import xxhash
@@ -124,14 +125,14 @@ class Manifest(_Record):
 
     @model_validator(mode="after")
     def _limit_boxes(self) -> Manifest:
-        if sum(len(layout.ranks) for layout in self.layouts) > MOST_BOXES:
-            raise ValueError(f"it has more than {MOST_BOXES:,} boxes")
+        if (boxes := sum(len(layout.ranks) for layout in self.layouts)) > MOST_BOXES:
+            raise ValueError(f"it has {boxes:,} boxes; the limit is {MOST_BOXES:,}")
         return self
 
     def encode(self) -> bytes:
         data = self.model_copy(update={"digest": _BLANK}).model_dump_json().encode()
         if excess := _excess(data):
-            raise UnsupportedError(f"This job's manifest could not be read again: {excess}.")
+            raise UnsupportedError(f"This job does not fit in a manifest: {excess}.")
         return data.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(data).encode(), 1)
 
     @classmethod
@@ -153,9 +154,7 @@ class Manifest(_Record):
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise CorruptCheckpointError(f"{path} is not a valid manifest: {where}: {first['msg']}") from None
+            raise CorruptCheckpointError(f"{path} is not a valid manifest: {_first_fault(error)}") from None
 
     def contents(self, path: str) -> tuple[Catalog, dict[Key, Layout]]:
         """The tensors and their layouts, once every rule that ties the columns together is checked."""
@@ -196,6 +195,20 @@ class Manifest(_Record):
                 yield f"layout {number} has too many elements, or names a rank that has no file"
             if not covers_once(layout.shape, layout.boxes):
                 yield f"the boxes of layout {number} do not cover the shape {layout.shape} exactly once"
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    """Around building a manifest."""
+    try:
+        yield
+    except ValidationError as error:
+        raise UnsupportedError(f"This job does not fit in a manifest: {_first_fault(error)}.") from None
+
+
+def _first_fault(error: ValidationError) -> str:
+    first = error.errors(include_input=False)[0]
+    return f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
 
 
 def _excess(data: bytes) -> str | None:

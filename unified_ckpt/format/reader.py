@@ -29,6 +29,7 @@ class UnifiedSource(Source):
         self.store, self.manifest, self.path = store, manifest, store.location
         self.catalog, self._layouts = manifest.contents(store.path(MANIFEST))
         keys = list(self.catalog.tensors)
+        self._names = set(map(str, keys))
         self.varies = {keys[number] for number in manifest.varies}
         sizes = {rank_file(rank): file.size for rank, file in enumerate(manifest.files)}
         self._relay = Relay(scouts, store.child(data_folder(manifest.id)), sizes)
@@ -96,7 +97,12 @@ class UnifiedSource(Source):
             planned += reads.plan_copy(rank_file(rank), files[rank].size - len(table), table)
         self._relay.perform(planned)
         for rank, (header, table) in parts.items():
-            self._indexes[rank] = parse_index(self._relay.store.path(rank_file(rank)), files[rank], header, table)
+            index = parse_index(self._relay.store.path(rank_file(rank)), files[rank], header, table)
+            # A tensor that the manifest has lost or renamed would otherwise just not be loaded.
+            for name in index:
+                if name.rpartition("[")[0] not in self._names and name.partition("/")[2] not in self._names:
+                    raise self._disagreement(rank, name)
+            self._indexes[rank] = index
 
     def _entry(self, writer: int, key: Key, box: Box) -> Entry:
         entry = self._indexes[writer].get(entry_name(key, box))

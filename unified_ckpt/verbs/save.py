@@ -20,6 +20,7 @@ from unified_ckpt.format.manifest import (
     TensorColumns,
     data_folder,
     rank_file,
+    within_limits,
 )
 from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank_file
 from unified_ckpt.fragment import Catalog
@@ -167,6 +168,7 @@ def _is_keeper(rank: int, data: Store, size: int) -> bool:
     return not any(rank_file(lower) in seen for lower in range(rank))
 
 
+@within_limits()
 def _manifest(share: Share, save_id: str, target: Target, files: list[Any], derived: dict[str, Any]) -> Manifest:
     catalog = share.catalog
     return Manifest(
