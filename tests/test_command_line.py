@@ -20,7 +20,8 @@ from tests.support.engines import Layout, Run, assert_continues, make_engine, re
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import run_ranks
 from tests.support.stock import SAMPLES, command, fingerprint, flip, opened_state, report, stock_run
-from unified_ckpt.verbs import convert, export
+from unified_ckpt.locate import open_source
+from unified_ckpt.verbs import convert, export, skeleton
 
 OLD = SAMPLES / "ds0.16-z2-roundrobin"
 UNIVERSAL = {"checkpoint": {"load_universal": True}}
@@ -107,6 +108,28 @@ def test_export_gives_the_masters_to_from_pretrained_and_torch(tmp_path):
     assert "--config" in command("export", OLD / "checkpoint", "--model", out, "--force")
     assert [path.name for path in out.glob("model*")] == ["model.safetensors"] and (out / "optimizer.pt").exists()
     assert {tensor.dtype for tensor in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", skeleton.UNCONVERTED)
+def test_families_exported_without_transformers_get_the_files_of_save_pretrained(family, tied, tmp_path):
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 9,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 4,
+    }
+    settings = {"vocab_size": 11, "num_hidden_layers": 1, "pad_token_id": 0, "tie_word_embeddings": tied}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes, **settings)
+    )
+    model.save_pretrained(tmp_path)
+    unified_ckpt.save(tmp_path / "step", model)
+    assert skeleton.is_saved_as_it_is(open_source(tmp_path / "step"))
+    command("export", tmp_path / "step", "--model", tmp_path / "out")
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", tmp_path))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_export_can_leave_out_frozen_weights(tmp_path):

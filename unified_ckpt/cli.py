@@ -1,5 +1,6 @@
 """The `unified-ckpt` command. Nothing here imports torch until there is work to do."""
 
+import gc
 import json
 import logging
 import math
@@ -200,7 +201,12 @@ def _open(path: str, tag: str | None = None, **facts: Any) -> Any:
 @contextmanager
 def _session(as_json: bool, warnings: bool = True) -> Iterator[tuple[Any, Callable[[str, int], Any]]]:
     """The commands and a maker of progress bars. Warnings go to stderr, and errors become exit codes."""
+    # Collecting garbage among torch's imports, and again at exit, takes a fifth of a short command.
+    gc.disable()
     from unified_ckpt import commands
+
+    gc.freeze()
+    gc.enable()
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -180,6 +180,8 @@ def _bytes(catalog: Catalog, keys: Iterable[Key]) -> int:
 def _weight_files(source: Source, catalog: Catalog, dtype: Any, shard_bytes: int, whole: bool) -> list[Output]:
     names, model = catalog.weights(), None
     adapter = skeleton.find(source, skeleton.ADAPTER_CONFIG)
+    if not adapter and whole and skeleton.is_saved_as_it_is(source):
+        return model_outputs(None, replace(catalog, aliases={}), dtype=dtype, shard_bytes=shard_bytes)
     try:
         model = skeleton.build(source)
     except UnsupportedError as error:

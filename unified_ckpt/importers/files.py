@@ -7,7 +7,6 @@ import json
 import pickle
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from functools import cache, cached_property
 from typing import IO, Any
 
 import torch
+from zlib_ng.zlib_ng import crc32  # several times faster than the standard library's
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from unified_ckpt.format.safetensors import DTYPES, MOST_HEADER_BYTES, as_bytes
@@ -115,7 +115,7 @@ class Member:
 
     def read(self) -> bytes:
         data = self.file.read_at(self.start - self.file.start, self.size)
-        self._compare(zlib.crc32(data))
+        self._compare(crc32(data))
         return data
 
     @cached_property
@@ -127,7 +127,7 @@ class Member:
         for offset in range(0, self.size, _CHECKED_AT_ONCE):
             chunk = buffer[: self.size - offset]
             self.read_into(offset, chunk)
-            crc = zlib.crc32(chunk, crc)
+            crc = crc32(chunk, crc)
             if progress:
                 progress(len(chunk))
         self._compare(crc)

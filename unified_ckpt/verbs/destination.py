@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import secrets
@@ -14,7 +15,7 @@ from pathlib import Path
 from unified_ckpt.errors import OptionError, StorageError, some
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import LocalStore, Store, open_store
-from unified_ckpt.verbs.export import WRITERS, Output, export
+from unified_ckpt.verbs.export import WRITERS, Output, stored_slabs, windows
 
 _SIDE_FILE = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template)\.\w+|.*\.(model|tiktoken)"
@@ -66,9 +67,18 @@ def folder_for(store: Store, source: Source, force: bool, stale: str) -> Iterato
 
 def write_all(source: Source, store: Store, outputs: Sequence[Output], progress: Progress | None = None) -> None:
     """The last output is written after all the others."""
+
+    def write(share: Sequence[Output]) -> None:
+        # One stream for many small files reads them together, into one buffer.
+        stream = stored_slabs(source, [wanted for output in share for wanted in output.wanted], progress)
+        for output in share:
+            count = sum(len(window) for window in windows(source.catalog, output.wanted))
+            with store.writing(output.name, output.most_bytes) as sink:
+                output.render(sink.write, itertools.islice(stream, count))
+
     with ThreadPoolExecutor(WRITERS) as pool:
-        list(pool.map(lambda output: export(source, store, output, progress), outputs[:-1]))
-    export(source, store, outputs[-1], progress)
+        list(pool.map(write, [outputs[:-1][first::WRITERS] for first in range(WRITERS)]))
+    write(outputs[-1:])
 
 
 def side_files(homes: Sequence[Store], trainer: bool) -> dict[str, bytes]:

@@ -149,9 +149,7 @@ def _shapes(steps: list[_Step]) -> list[tuple[str, torch.Size]]:
 
 
 def _hub_conversion(model: Any) -> Callable[[Tensors], Tensors]:
-    import transformers
-
-    if not isinstance(model, transformers.PreTrainedModel):
+    if not hasattr(model, "base_model_prefix"):
         return dict
     from transformers.core_model_loading import revert_weight_conversion
 

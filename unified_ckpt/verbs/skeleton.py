@@ -15,6 +15,8 @@ from unified_ckpt.storage import Store, open_store
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+# Models whose names and layouts on the Hub are those in memory.
+UNCONVERTED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "olmo2", "granite")
 
 
 def read_json(store: Store, name: str) -> dict[str, Any]:
@@ -39,6 +41,23 @@ def homes(source: Source) -> list[Store]:
 
 def find(source: Source, name: str) -> dict[str, Any]:
     return next((found for store in homes(source) if (found := read_json(store, name))), {})
+
+
+def is_saved_as_it_is(source: Source) -> bool:
+    """Whether this is plainly a whole model of a common family, which spares the seconds that importing one takes."""
+    config, catalog = find(source, CONFIG), source.catalog
+    shapes = {name: info.shape for name, info in catalog.weights().items()}
+    layers = {name.split(".")[2] for name in shapes if name.startswith("model.layers.")}
+    ties = {"lm_head.weight": "model.embed_tokens.weight"} if config.get("tie_word_embeddings") else {}
+    return (
+        config.get("model_type") in UNCONVERTED
+        and not (catalog.omitted or source.facts.get("config") or source.format == "transformers")
+        and all(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
+        and catalog.aliases == ties
+        and shapes.get("model.embed_tokens.weight") == (config.get("vocab_size"), config.get("hidden_size"))
+        and {"model.norm.weight", "lm_head.weight"} <= {*shapes, *ties}
+        and layers == set(map(str, range(config.get("num_hidden_layers", 0))))
+    )
 
 
 def saved_name(name: str, adapter: str = "default") -> str:
