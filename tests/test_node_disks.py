@@ -80,6 +80,17 @@ def test_damage_on_one_node_takes_all_back_to_the_save_before(states, tmp_path):
     assert [step for step, _ in results] == [2, 2, 2] and "rank-00002.safetensors is damaged" in results[0][1][0]
 
 
+def test_a_damaged_manifest_is_named_and_another_nodes_copy_is_used(states, tmp_path):
+    flip(tmp_path / "a/run/global_step3" / MANIFEST)
+
+    def work():
+        with logged() as warnings:
+            return resumed_step(scheduled_engine(Layout(2, 2), 2), "run", states), warnings
+
+    (step, warnings), _ = on_nodes(tmp_path, "ab", work)
+    assert step == 3 and f"run/global_step3/{MANIFEST} does not match" in warnings[0]
+
+
 def test_a_commit_that_reached_one_node_counts_and_keeps_the_others_data(states, tmp_path):
     (tmp_path / "b/run/global_step3" / MANIFEST).unlink()
     (tmp_path / "b/run/latest").write_text("global_step2")

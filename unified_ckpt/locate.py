@@ -134,8 +134,18 @@ class Locator:
 
     def _manifest(self, store: Store) -> Manifest:
         """The newest that any node has. Its data was durable everywhere before any node committed it."""
-        copies = self._views(lambda: store.read(MANIFEST, MOST_BYTES))
-        return max((Manifest.decode(data, store.path(MANIFEST)) for data in copies if data is not None), key=_age)
+        whole, damage = [], None
+        for data in self._views(lambda: store.read(MANIFEST, MOST_BYTES)):
+            try:
+                whole += [] if data is None else [Manifest.decode(data, store.path(MANIFEST))]
+            except CorruptCheckpointError as error:
+                damage = error
+        if damage:
+            # The damaged copy may be the only one of a later save.
+            if not whole or max(save_ids(self.entries(store)), default="") > max(map(_age, whole)):
+                raise damage
+            self.team.warn(f"Another node's copy is used. {damage}")
+        return max(whole, key=_age)
 
     def _candidates(self, tag: str | None) -> Iterator[tuple[Candidate, bool]]:
         """The folders to try, newest first, and whether each is the last."""
