@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import unified_ckpt
 from tests.support.engines import Layout
 from tests.support.faults import advance, resumed_step, save_steps, scheduled_engine, watched_calls
-from tests.support.ranks import error_of, run_ranks
+from tests.support.ranks import error_of, logged, run_ranks
 from unified_ckpt import OptionError, RankError, comm
 from unified_ckpt.comm import Team
 
@@ -25,7 +26,9 @@ def short_grace(monkeypatch):
 def test_a_save_on_one_rank_alone_says_that_all_must_call_and_the_job_goes_on(tmp_path, caller):
     def work():
         engine = scheduled_engine(Layout(2, 2), 1)
-        error = error_of(engine.save_unified, tmp_path, timeout=0.3) if dist.get_rank() == caller else None
+        with logged() as warnings, mock.patch.object(comm, "_QUIET_SECONDS", 0.1):
+            error = error_of(engine.save_unified, tmp_path, timeout=0.3) if dist.get_rank() == caller else None
+        assert any("Still waiting for rank 1" in warning for warning in warnings) == (dist.get_rank() == caller == 0)
         assert resumed_step(engine, tmp_path, save_steps(engine, tmp_path, 1)) == 1
         return error
 

@@ -25,6 +25,7 @@ from unified_ckpt.errors import CheckpointError, some
 from unified_ckpt.options import DEFAULT_TIMEOUT
 
 _MOST_VALUE_BYTES = 4 << 20  # the store refuses values of 8 MB
+_QUIET_SECONDS = 60.0
 _GRACE_SECONDS = 3.0  # lets rank 0's verdict on a timeout arrive before the others give up by themselves
 Failure = tuple[str, str]  # the name of an error class, and its message
 # torchrun's store outlives a restarted job, dead ranks' messages and all. So keys carry a number of rank 0's process.
@@ -143,8 +144,14 @@ class Team:
             self._root.set(_SESSION, str(self._session))
         self._put("post/0", post)
         present = list(range(self.size))
-        if not self._wait([f"post/{rank}" for rank in present], self.timeout):
-            present = self._present()
+        keys, patience = [f"post/{rank}" for rank in present], min(self.timeout, _QUIET_SECONDS)
+        if not self._wait(keys, patience):
+            # A call that only some ranks make would otherwise look like a hang until the timeout.
+            if self._round == 1 and patience < self.timeout:
+                missing = some(sorted(set(present) - set(self._present())), 20)
+                self.warn(f"Still waiting for rank {missing} to join {self._doing}. All ranks must make this call.")
+            if not self._wait(keys, self.timeout - patience):
+                present = self._present()
         posts = {rank: self._get(f"post/{rank}") for rank in present}
         failure, result = self._verdict(posts), None
         if failure is None:
