@@ -28,7 +28,7 @@ from tests.support.faults import advance, on_nodes, resumed_step, scheduled_engi
 from tests.support.ranks import logged, run_ranks
 from unified_ckpt.storage import open_store
 
-MOST_SAVES_A_LIFE = 3
+MOST_SAVES_A_LIFE = 4
 
 
 def replay(layout, steps):
@@ -57,8 +57,10 @@ class Life:
                 with logged() as said:
                     self.note("resumed", resumed_step(engine, self.folder, self.states))
                 assert not [warning for warning in said if "for the checkpoint before it" in warning], said
-            if first or last:
-                return self.save(engine, keep_last=1, tag="end", gather_optimizer=False)
+            if first:
+                return [self.save(engine, gather_optimizer=True) for _ in range(MOST_SAVES_A_LIFE)][-1]
+            if last:
+                return self.save(engine, keep_last=1, gather_optimizer=False)
             dist.barrier()
         except Exception:
             self.note("failed", traceback.format_exc())
@@ -92,9 +94,10 @@ class Life:
     @contextmanager
     def armed(self, surely):
         """Kill by the clock, or ahead of a system call: the clock seldom finds the gaps between two renames."""
-        by_clock, moment = self.chance.random() < 0.5 or "://" in self.folder, self.chance.random()
+        # Late moments are favoured: early in a save nothing has been written yet.
+        by_clock, moment = self.chance.random() < 0.5 or "://" in self.folder, self.chance.random() ** 0.6
         mine, calls = dist.get_rank() == self.victim, itertools.count()
-        timer = threading.Timer(0 if surely else moment * self.seconds * 1.2, self.die, ["by the clock"])
+        timer = threading.Timer(0 if surely else moment * self.seconds, self.die, ["by the clock"])
         self.start = timer.start if mine and (by_clock or surely) else lambda: None
         fatal = int(moment * (12 if self.victim else 75)) if mine and not by_clock else None
         with watched_calls("", lambda name, path: next(calls) == fatal and self.die(f"before {name}")):
@@ -107,7 +110,7 @@ class Life:
 def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options=None):
     """Returns counts of what happened. A relative `folder` is inside a temporary one."""
     layout, chance, counts = layout or Layout(2, 2), random.Random(seed), Counter()
-    states = run_ranks(layout.world, replay, layout, saves * MOST_SAVES_A_LIFE + 2, seconds=1800)[0]
+    states = run_ranks(layout.world, replay, layout, (saves + 2) * MOST_SAVES_A_LIFE, seconds=1800)[0]
     nodes = list("abcdefgh"[: layout.world] if separate_disks else "a" * layout.world)
     safe = begun = seconds = 0
     with tempfile.TemporaryDirectory() as work:

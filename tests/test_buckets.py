@@ -24,7 +24,7 @@ from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import SAMPLES, command, opened_state, report, stock_run
 from unified_ckpt import CorruptCheckpointError, StorageError
-from unified_ckpt.storage import remote
+from unified_ckpt.storage import open_store, remote
 
 pytestmark = pytest.mark.slow
 
@@ -116,6 +116,14 @@ def test_overwriting_retention_and_fallback(s3_url, s3_server):
     key = damage()
     for (kind, message), step in run_ranks(2, resume):
         assert kind is CorruptCheckpointError and f"{s3_url}/{key}" in message and step == 2
+
+
+@pytest.mark.parametrize("service", ["gs_url", "oss_url"])
+def test_the_other_services_keep_and_reshard_a_run(request, service):
+    url = request.getfixturevalue(service)
+    states = run_ranks(2, lambda: save_steps(scheduled_engine(Layout(2, 2), 1), url, 2, keep_last=1))[0]
+    assert run_ranks(1, lambda: resumed_step(scheduled_engine(Layout(1, 3), 2), url, states)) == [2]
+    assert not open_store(url).child("global_step1").size(MANIFEST)
 
 
 def test_each_bad_setting_is_one_clear_error_and_the_job_saves_again(s3_url, s3_server):

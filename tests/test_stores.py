@@ -6,10 +6,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import fsspec
 import pytest
 
-from tests.support.buckets import KEY, SECRET, Proxy, free_ports
+from tests.support.buckets import Proxy, free_ports
 from tests.support.ranks import error_of, run_ranks
 from unified_ckpt import CorruptCheckpointError, OptionError, StorageError
 from unified_ckpt.storage import open_store, remote
@@ -22,27 +21,6 @@ LARGE = random.Random(0).randbytes(2 * PART + 12345)
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(remote, "PART_BYTES", PART)
-
-
-@pytest.fixture
-def gs_url(monkeypatch):
-    from gcp_storage_emulator.server import create_server
-
-    port = free_ports(1)[0]
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "true")
-    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
-    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
-        yield "gs://runs/a"
-
-
-@pytest.fixture
-def oss_url(s3_url, s3_server, monkeypatch):
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    for name, value in {"ENDPOINT": s3_server.endpoint, "ACCESS_KEY_ID": KEY, "ACCESS_KEY_SECRET": SECRET}.items():
-        monkeypatch.setenv(f"OSS_{name}", value)
-    return s3_url.replace("s3", "oss", 1)
 
 
 @pytest.fixture(params=["tmp_path", *(pytest.param(f"{kind}_url", marks=slow) for kind in ("s3", "oss", "gs"))])

@@ -1,4 +1,4 @@
-"""Object stores on loopback: a SeaweedFS server, and a proxy in front of it that breaks connections."""
+"""Object stores on loopback: SeaweedFS, a Cloud Storage emulator, and a proxy that breaks connections."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from pathlib import Path
 import botocore.config
 import botocore.exceptions
 import botocore.session
+import fsspec
 import pytest
 
 KEY, SECRET = "dummy-key", "dummy-secret-2f9c"
@@ -117,6 +118,27 @@ def s3_url(s3_server, monkeypatch, tmp_path):
     for name, value in values.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     return f"s3://runs/{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def gs_url(monkeypatch):
+    from gcp_storage_emulator.server import create_server
+
+    port = free_ports(1)[0]
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "true")
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
+        yield "gs://runs/a"
+
+
+@pytest.fixture
+def oss_url(s3_url, s3_server, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    for name, value in {"ENDPOINT": s3_server.endpoint, "ACCESS_KEY_ID": KEY, "ACCESS_KEY_SECRET": SECRET}.items():
+        monkeypatch.setenv(f"OSS_{name}", value)
+    return s3_url.replace("s3", "oss", 1)
 
 
 class Proxy(socketserver.ThreadingTCPServer):

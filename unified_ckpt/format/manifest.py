@@ -28,12 +28,12 @@ RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 
 MOST_BYTES = 256 << 20
 MOST_TENSORS = 4_000_000
-MOST_RANKS = 1_000_000
+MOST_RANKS = 250_000
 MOST_DIMENSIONS = 16
 MOST_ELEMENTS = 1 << 48
-MOST_BOXES = 4_000_000
+MOST_BOXES = 8_000_000
 MOST_VALUES = 50_000_000
-MOST_RECORDS = 8_000_000
+MOST_RECORDS = 3_000_000
 
 _OPENING = re.compile(rb'\{"digest":"([0-9a-f]{16})","format":"unified_ckpt","version":(\d{1,9}),')
 _BLANK = "0" * 16
@@ -90,6 +90,12 @@ class LayoutColumns(_Record):
     ranks: Column[Count]
     starts: Column[Extent]
     sizes: Column[Extent]
+
+    @model_validator(mode="after")
+    def _same_lengths(self) -> LayoutColumns:
+        if not len(self.starts) == len(self.sizes) == len(self.ranks) * len(self.shape):
+            raise ValueError("its columns differ in length")
+        return self
 
 
 class RankFile(_Record):
@@ -186,9 +192,7 @@ class Manifest(_Record):
             yield "an alias names no tensor"
         if any(file.header_size + file.table_size > file.size for file in self.files):
             yield "a file is smaller than its index"
-        for number, (columns, layout) in enumerate(zip(self.layouts, layouts)):
-            if not len(columns.starts) == len(columns.sizes) == len(columns.ranks) * len(columns.shape):
-                yield f"the columns of layout {number} differ in length"
+        for number, layout in enumerate(layouts):
             if math.prod(n or 1 for n in layout.shape) > MOST_ELEMENTS or max(layout.ranks, default=0) >= len(
                 self.files
             ):
@@ -207,6 +211,8 @@ def within_limits() -> Iterator[None]:
 
 
 def _first_fault(error: ValidationError) -> str:
+    if error.error_count() > 100:  # describing them takes longer than finding them
+        return f"{error.error_count():,} of its values are wrong"
     first = error.errors(include_input=False)[0]
     return f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
 
