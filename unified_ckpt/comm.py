@@ -14,6 +14,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -244,6 +245,28 @@ class Team:
         first = self._store.get(key)
         rest = [self._store.get(f"{key}/{number}") for number in range(1, int.from_bytes(first[:4], "little"))]
         return marshal.loads(zlib.decompress(b"".join([first[4:], *rest])))
+
+
+class BackgroundTeam(Team):
+    """The same ranks, for a thread that works beside training. It shares no key or process group with it."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
+        self._group: Any = None
+        if self.size > 1:
+            self._root = dist.PrefixStore("background", self._root)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def all_to_all(self, into: torch.Tensor, counts_in: list[int], send: torch.Tensor, counts_out: list[int]) -> None:
+        # Only node-local disks need this, so the connections are made here. `new_group` would race with the job's.
+        name = self.broadcast(secrets.token_hex(8))
+        if self._group is None:
+            store, timeout = dist.PrefixStore(name, self._root), timedelta(seconds=self.timeout)
+            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        self._group.alltoall_base(into[: sum(counts_in)], send[: sum(counts_out)], counts_in, counts_out).wait()
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from unified_ckpt.format.relay import Scouts
 from unified_ckpt.importers import importer_for, stock
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
+from unified_ckpt.verbs import background
 from unified_ckpt.verbs.retention import readable_manifest, save_ids
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Locator:
     """Looks into folders for a team whose ranks may each see other files. All ranks call together."""
 
     def __init__(self, team: Team, location: Location, facts: Mapping[str, Any] | None = None) -> None:
+        background.settle()
         self.team, self._facts = team, dict(facts or {})
         self.root = open_store(location)
         self._scouts = Scouts(team, self.root)

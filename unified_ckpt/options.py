@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from unified_ckpt.errors import OptionError
 
@@ -18,6 +18,7 @@ FLAG = "unified_checkpoint"
 CONFIG = "unified_checkpoint_config"
 VARIABLE = "UNIFIED_CHECKPOINT"
 DEFAULT_TIMEOUT = 1800.0
+LEAST_ASYNC_MEMORY = 64 << 20
 
 
 def _seconds(value: Any) -> Any:
@@ -45,6 +46,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
     gather_optimizer: Switch = False
+    async_save: Switch = False
+    async_memory: Annotated[ByteSize, BeforeValidator(_number), Field(ge=LEAST_ASYNC_MEMORY)] | None = None
     keep_last: Annotated[Count | None, BeforeValidator(lambda v: None if _word(v) == "all" else v)] = None
     timeout: Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)] = DEFAULT_TIMEOUT
     save_model_weights: Switch = True

@@ -115,4 +115,10 @@ class Adapter(Protocol):
 
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture: ...
 
+    def hold_steps(self, wait: Callable[[], object]) -> list[Any]:
+        """Hooks that make the next optimizer step call `wait` first."""
+
+    def steps_alone_change_state(self) -> bool:
+        """Whether separate masters and elementwise state are known to stay as they are until the next step."""
+
     def plan_restore(self, match: Match) -> Restore: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -88,6 +88,20 @@ class Job(ABC):
     def block_steps(self) -> list[Any]:
         """Hooks that make a step call `check_whole`."""
         return []
+
+    def hold_steps(self, wait: Callable[[], object]) -> list[Any]:
+        def hook(*_: Any) -> None:
+            wait()
+
+        optimizers = {id(unit.optimizer): unit.optimizer for unit in self.units}
+        return [optimizer.register_step_pre_hook(hook) for optimizer in optimizers.values()]
+
+    def steps_alone_change_state(self) -> bool:
+        # Others may not: Muon can update in the backward pass, and schedule-free optimizers do in `eval()`.
+        known = all(
+            type(unit.optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops.")) for unit in self.units
+        )
+        return known and all(type(unit) is Stepped for unit in self.units)
 
     def check_between_steps(self) -> None:
         check_whole(self.module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from unified_ckpt.geometry import Box, Shape
 from unified_ckpt.storage import Store
 
 _TABLE = "digests"
+PADDING = "padding"  # an entry that only aligns those after it
 _DIGEST_BYTES = 8
 
 
@@ -49,8 +51,10 @@ class Fetched(NamedTuple):
 
 
 def write_rank_file(store: Store, name: str, tensors: Sequence[tuple[str, torch.Tensor | Fetched]]) -> RankFile:
-    # Safetensors allows no gaps, so only this order keeps every entry aligned.
-    tensors = sorted(tensors, key=lambda entry: -entry[1].dtype.itemsize)
+    # Safetensors allows no gaps. Unless the given order keeps every entry aligned, the widest dtypes go first.
+    offsets = accumulate((tensor.nbytes for _, tensor in tensors), initial=0)
+    if any(offset % tensor.dtype.itemsize for offset, (_, tensor) in zip(offsets, tensors)):
+        tensors = sorted(tensors, key=lambda entry: -entry[1].dtype.itemsize)
     table_size = _DIGEST_BYTES * sum(_blocks(tensor.nbytes) for _, tensor in tensors)
     listed = [(entry, tuple(tensor.shape), tensor.dtype) for entry, tensor in tensors]
     header = safetensors.header([*listed, (_TABLE, (table_size,), torch.uint8)], {"format": "unified_ckpt"})

@@ -13,7 +13,7 @@ import xxhash
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
-from unified_ckpt.format.rank_file import Entry, entry_name, own_entry_name, parse_index
+from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index
 from unified_ckpt.format.relay import Relay, Scouts
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
 from unified_ckpt.fragment import STATE, Fragment, Key
@@ -99,7 +99,7 @@ class UnifiedSource(Source):
         for rank, (header, table) in parts.items():
             index = parse_index(self._relay.store.path(rank_file(rank)), files[rank], header, table)
             # A tensor that the manifest has lost or renamed would otherwise just not be loaded.
-            for name in index:
+            for name in index.keys() - {PADDING}:
                 if name.rpartition("[")[0] not in self._names and name.partition("/")[2] not in self._names:
                     raise self._disagreement(rank, name)
             self._indexes[rank] = index

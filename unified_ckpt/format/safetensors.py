@@ -65,6 +65,15 @@ def typed(buffer: torch.Tensor, offset: int, shape: Shape, dtype: torch.dtype) -
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
+def copy_range(tensor: torch.Tensor, start: int, into: torch.Tensor, non_blocking: bool = False) -> None:
+    """Fill a byte buffer from a tensor's row-major bytes, from byte `start` on."""
+    tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
+    whole, used = Box.whole(tensor.shape), 0
+    for box in flat_boxes(whole.size, start // tensor.itemsize, (start + len(into)) // tensor.itemsize):
+        typed(into, used, box.size, tensor.dtype).copy_(tensor[box.slices(whole)], non_blocking)
+        used += box.volume * tensor.itemsize
+
+
 class Stager:
     """Gives any tensor's bytes in row-major order, through one reused buffer where they are not in host memory."""
 
@@ -79,10 +88,7 @@ class Stager:
             return
         if self._buffer is None:
             self._buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-        whole, step = Box.whole(tensor.shape), CHUNK_BYTES // tensor.itemsize
-        for start in range(0, whole.volume, step):
-            used = 0
-            for box in flat_boxes(whole.size, start, min(start + step, whole.volume)):
-                typed(self._buffer, used, box.size, tensor.dtype).copy_(tensor[box.slices(whole)])
-                used += box.volume * tensor.itemsize
-            yield as_bytes(self._buffer[:used])
+        for start in range(0, tensor.nbytes, CHUNK_BYTES):
+            chunk = self._buffer[: tensor.nbytes - start]
+            copy_range(tensor, start, chunk)
+            yield as_bytes(chunk)

@@ -27,7 +27,7 @@ from unified_ckpt.locate import Locator
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
 from unified_ckpt.source import Match, Request, Source
 from unified_ckpt.storage import Store, open_store
-from unified_ckpt.verbs import retention
+from unified_ckpt.verbs import background, retention
 from unified_ckpt.verbs.load import load
 from unified_ckpt.verbs.save import Contents, Target, save
 
@@ -127,6 +127,9 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
         if project.automatic_checkpoint_naming:
             options = options.updated({"keep_last": project.total_limit or options.keep_last})
         parts = _parts(accelerator)
+        if options.keep_last and parts[1:]:
+            target.then = lambda team, keeper: _remove_further_models(target.root, len(parts)) if keeper else None
+        background.settle()
         for hook in accelerator._save_model_state_pre_hook.values():
             os.makedirs(target.folder.location, exist_ok=True)
             hook(accelerator._models, [{} for _ in parts], target.folder.location)
@@ -143,17 +146,12 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
             omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
             place = Target(target.folder.child(f"model_{number}")) if number else target
             save(team, part.job, place, options, Contents(states if number else states | shared, omit=omit))
-        if options.keep_last and parts[1:]:
-            _remove_further_models(team, target.root, len(parts))
     project.iteration += 1
     return target.folder.location
 
 
-def _remove_further_models(team: Team, root: Store, count: int) -> None:
+def _remove_further_models(root: Store, count: int) -> None:
     """Retention has removed the first model of each expired checkpoint, and leaves folders that hold more."""
-    view = root.identity()
-    if team.all_gather(view).index(view) != team.rank:
-        return
     further = {f"model_{number}" for number in range(1, count)}
     with retention.best_effort():
         for folder in map(root.child, root.entries()):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -14,9 +17,12 @@ from unified_ckpt.fragment import Key
 from unified_ckpt.geometry import Box
 from unified_ckpt.source import Adapter
 from unified_ckpt.storage import Location, Sink, Store, split_file
-from unified_ckpt.verbs.export import WINDOW_BYTES, Output, Slab, Slabs, Wanted, aligned, render, windows
+from unified_ckpt.verbs.export import WINDOW_BYTES, Output, Slab, Wanted, aligned, render, windows
 from unified_ckpt.verbs.optimizer_file import Keys, optimizer_output
 from unified_ckpt.verbs.share import Share, agree
+
+# Gives rank 0 the wanted tensors. All ranks call it and iterate.
+Stream = Callable[[Sequence[Wanted]], Generator[torch.Tensor, None, None]]
 
 
 def gather_optimizer(team: Team, adapter: Adapter, file: Location, *, keys: Keys, masters: bool) -> str:
@@ -26,7 +32,7 @@ def gather_optimizer(team: Team, adapter: Adapter, file: Location, *, keys: Keys
         capture.states.clear()
         share = agree(team, capture)
         outputs = [optimizer_output(name, share.catalog, share.optimizer, keys=keys, masters=masters)]
-        with gathered(team, share, store, outputs) as (sinks, _):
+        with gathered(team, partial(live_slabs, team, share), store, outputs) as (sinks, _):
             for sink in sinks:
                 sink.publish()
     return store.path(name)
@@ -34,34 +40,54 @@ def gather_optimizer(team: Team, adapter: Adapter, file: Location, *, keys: Keys
 
 @contextmanager
 def gathered(
-    team: Team, share: Share, store: Store, outputs: Sequence[Output]
+    team: Team, stream: Stream, store: Store, outputs: Sequence[Output]
 ) -> Iterator[tuple[list[Sink], dict[str, DerivedFile]]]:
     """Write rank 0's outputs and hand them over unpublished. Those that the block does not publish are dropped."""
     lists = team.broadcast([[(*key, DTYPE_NAMES[dtype]) for key, dtype in output.wanted] for output in outputs])
     sinks, written = [], {}
     with ExitStack() as cleanup:
         for number, listed in enumerate(lists):
-            slabs = live_slabs(team, share, [(Key(name, slot), DTYPES[dtype]) for name, slot, dtype in listed])
-            if team.rank == 0:
-                output = outputs[number]
-                sinks.append(store.create(output.name, output.most_bytes))
-                cleanup.callback(sinks[-1].abort)
-                written[output.name] = render(output, sinks[-1], slabs)
-                sinks[-1].finish()
-            for _ in slabs:
-                pass
+            with closing(stream([(Key(name, slot), DTYPES[dtype]) for name, slot, dtype in listed])) as slabs:
+                if team.rank == 0:
+                    output = outputs[number]
+                    sinks.append(store.create(output.name, output.most_bytes))
+                    cleanup.callback(sinks[-1].abort)
+                    written[output.name] = render(output, sinks[-1], slabs)
+                    sinks[-1].finish()
+                for _ in slabs:
+                    pass
         yield sinks, written
 
 
-def live_slabs(team: Team, share: Share, wanted: Sequence[Wanted]) -> Slabs:
-    """All ranks iterate. Only rank 0 gets slabs."""
+def live_slabs(team: Team, share: Share, wanted: Sequence[Wanted]) -> Generator[torch.Tensor, None, None]:
+    """All ranks iterate. Only rank 0 gets slabs, and it receives the next window while it writes this one."""
+    device = team.device
+    arriving = _live_windows(team, share, wanted, device)
+    on_device = None if device.type == "cpu" else partial(torch.accelerator.set_device_index, device.index)
+    with ThreadPoolExecutor(1, "unified_ckpt-gather", on_device) as pool:
+        ahead = pool.submit(next, arriving, None)
+        try:
+            while (slabs := ahead.result()) is not None:
+                ahead = pool.submit(next, arriving, None)
+                yield from slabs
+        finally:
+            ahead.result()  # if the other ranks have failed too, they are not waiting to hear of it again
+
+
+def _live_windows(
+    team: Team, share: Share, wanted: Sequence[Wanted], device: torch.device
+) -> Iterator[list[torch.Tensor]]:
     if not wanted:
         return
-    root, device = team.rank == 0, team.device
+    root, on_host = team.rank == 0, device.type == "cpu"
     wire = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=device)
-    assembled = torch.empty(WINDOW_BYTES if root else 0, dtype=torch.uint8, device=device)
-    host = assembled if assembled.is_cpu else torch.empty_like(assembled, device="cpu", pin_memory=root)
-    for window in windows(share.catalog, wanted):
+    size = WINDOW_BYTES if root else 0
+    hosts = cycle(
+        [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=root and not on_host) for _ in range(2)]
+    )
+    staged = None if on_host else torch.empty(size, dtype=torch.uint8, device=device)
+    for window, host in zip(windows(share.catalog, wanted), hosts):
+        assembled = host if staged is None else staged
         parts = _parts_by_rank(team, share, window)
         counts = [0] + [sum(_nbytes(*part) for part in sent) for sent in parts[1:]]
         if len(wire) < sum(counts):  # alignment can add a little
@@ -79,7 +105,9 @@ def live_slabs(team: Team, share: Share, wanted: Sequence[Wanted]) -> Slabs:
             slab.inside(assembled)[box.slices(slab.box)].copy_(place)
         if host is not assembled:
             host.copy_(assembled)
-        yield from (slab.inside(host) for slab in window)
+        yield [slab.inside(host) for slab in window]
+    if not on_host:
+        torch.accelerator.synchronize(device)
 
 
 def _parts_by_rank(team: Team, share: Share, window: list[Slab]) -> list[list[tuple[Slab, Box]]]:

@@ -11,7 +11,7 @@ from unified_ckpt.comm import Team
 from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log, some
 from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
 from unified_ckpt.source import Adapter, Match, Request, Source
-from unified_ckpt.verbs import replicas
+from unified_ckpt.verbs import read_once, replicas
 from unified_ckpt.verbs.share import merge_catalogs
 
 
@@ -65,7 +65,7 @@ def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Load
         wanted = fragments + [f for f in working if f.key in source.catalog.tensors]
         if same_cuts and replicas.SECTION in match.states:
             wanted = replicas.redirected(team.rank, wanted, source.catalog.tensors)
-        source.fill(wanted, rank)
+        read_once.fill(team, source, wanted, rank)
         for fragment in fragments:
             if fragment.working is not None and Key(fragment.key.name, WORKING) not in source.catalog.tensors:
                 fragment.working.copy_(fragment.data)

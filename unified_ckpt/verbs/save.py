@@ -1,37 +1,34 @@
-"""Save: every rank writes its file, and then the manifest commits them."""
+"""Save: capture the job, and write it at once or in the background."""
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from unified_ckpt.comm import Team
-from unified_ckpt.errors import CheckpointError, OptionError, StorageError, log
+from unified_ckpt.comm import BackgroundTeam, Team
+from unified_ckpt.errors import OptionError
 from unified_ckpt.format.manifest import (
     LATEST,
-    MANIFEST,
-    LayoutColumns,
-    Manifest,
-    RankFile,
-    TensorColumns,
-    data_folder,
-    rank_file,
-    within_limits,
 )
-from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank_file
-from unified_ckpt.fragment import Catalog
+from unified_ckpt.format.rank_file import entry_name, own_entry_name
+from unified_ckpt.fragment import MOMENT, Catalog, Key
 from unified_ckpt.options import Options
 from unified_ckpt.source import Adapter
-from unified_ckpt.storage import Store, check_name
-from unified_ckpt.verbs import retention
+from unified_ckpt.verbs import background, retention
+from unified_ckpt.verbs.commit import Plan, Target, commit
 from unified_ckpt.verbs.export import Output
-from unified_ckpt.verbs.gather import gathered
 from unified_ckpt.verbs.optimizer_file import OPTIMIZER_FILE, optimizer_output
 from unified_ckpt.verbs.share import Share, agree
+from unified_ckpt.verbs.snapshot import Snapshot, affordable_bytes
+
+__all__ = ["Contents", "Saved", "Target", "save"]
+
+Held = list[tuple[Key, str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -39,9 +36,12 @@ class Saved:
     """A save's result."""
 
     path: str
+    _pending: background.Pending | None = field(default=None, repr=False, compare=False)
 
     def wait(self) -> Saved:
-        """Return once the checkpoint is committed. A blocking save already is."""
+        """Return once the checkpoint is committed, or raise why it is not. A blocking save already is."""
+        if self._pending is not None:
+            self._pending.wait()
         return self
 
 
@@ -57,131 +57,76 @@ class Contents:
     derive: Callable[[Catalog], list[Output]] = lambda catalog: []
 
 
-@dataclass
-class Target:
-    """Where a save goes: `root` itself, or the folder `tag` among its other saves."""
-
-    root: Store
-    tag: str | None = None
-    move_latest: bool = False
-    # A pinned save is never deleted by retention, and never taken as the latest while there is another.
-    pinned: bool = False
-    # The caller's own retention. All ranks call it after the commit, and are told if they are their folder's keeper.
-    then: Callable[[Team, bool], None] = lambda team, keeper: None
-
-    @property
-    def folder(self) -> Store:
-        return self.root if self.tag is None else self.root.child(check_name(self.tag, "tag"))
-
-
 def save(team: Team, adapter: Adapter, target: Target, options: Options, contents: Contents) -> Saved:
     with team.operation("save"), torch.no_grad():
-        folder = target.folder
-        if target.tag == LATEST and target.move_latest:
-            raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")
-        team.reduce((target.tag, options.keep_last, options.gather_optimizer), _check_calls)
-        adapter.check_between_steps()
-        save_id = retention.open_save(team, folder, among_tags=target.tag is not None)
-        capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
-        capture.states.update(contents.states)
-        if contents.step is not None:
-            capture.catalog.step = contents.step
-        share = agree(team, capture)
-        outputs = contents.derive(share.catalog) if team.rank == 0 else []
-        if team.rank == 0 and options.gather_optimizer and share.optimizer:
-            outputs.append(optimizer_output(OPTIMIZER_FILE, share.catalog, share.optimizer))
-        keeper = write_checkpoint(team, share, target, save_id, outputs)
-        if keeper and target.move_latest and target.tag:
-            target.root.write(LATEST, target.tag.encode())
-        team.barrier()
-        if target.tag is not None:
-            # A pinned save is not one of the last few, so it pushes none of them out.
-            keep_last = None if target.pinned else options.keep_last
-            retention.thin_out(team, *folder.parent(), keep_last, keeper)
-        target.then(team, keeper)
-    log.info("Saved %s", folder.location)
-    return Saved(folder.location)
+        plan = _plan(team, adapter, target, options, contents)
+        held = _to_write(plan.share, team.rank)
+        if options.async_save:
+            ranks_on_host = team.all_gather(socket.gethostname()).count(socket.gethostname())
+            most_bytes = options.async_memory or affordable_bytes(ranks_on_host)
+            return Saved(target.folder.location, _start(team, adapter, plan, held, most_bytes))
+        entries = [(name, tensor) for _, name, tensor in held]
+        if any(tensor.is_cuda for _, tensor in entries):
+            # The smallest snapshot is a double buffer between the device and the disk.
+            with closing(Snapshot([], entries, 0)) as snapshot:
+                snapshot.take()
+                commit(team, plan, snapshot.entries)
+        else:
+            commit(team, plan, entries)
+    return Saved(target.folder.location)
+
+
+def _plan(team: Team, adapter: Adapter, target: Target, options: Options, contents: Contents) -> Plan:
+    background.settle()
+    folder = target.folder
+    if target.tag == LATEST and target.move_latest:
+        raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")
+    team.reduce((target.tag, options.keep_last, options.gather_optimizer, options.async_save), _check_calls)
+    adapter.check_between_steps()
+    save_id = retention.open_save(team, folder, among_tags=target.tag is not None)
+    capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
+    capture.states.update(contents.states)
+    if contents.step is not None:
+        capture.catalog.step = contents.step
+    share = agree(team, capture)
+    outputs = contents.derive(share.catalog) if team.rank == 0 else []
+    if team.rank == 0 and options.gather_optimizer and share.optimizer:
+        outputs.append(optimizer_output(OPTIMIZER_FILE, share.catalog, share.optimizer))
+    team.barrier()
+    return Plan(share, target, save_id, outputs, options.keep_last, live=not options.async_save)
 
 
 def _check_calls(calls: list[Any]) -> None:
     for rank, call in enumerate(calls):
         if call != calls[0]:
             raise OptionError(
-                f"All ranks must save with the same tag, keep_last and gather_optimizer: "
+                f"All ranks must save with the same tag, keep_last, gather_optimizer and async_save: "
                 f"rank 0 has {calls[0]}, rank {rank} has {call}."
             )
 
 
-def write_checkpoint(team: Team, share: Share, target: Target, save_id: str, outputs: list[Output]) -> bool:
-    """Write and commit. Returns whether this rank is the keeper of its folder: the first rank that sees it."""
-    folder = target.folder
-    data = folder.child(data_folder(save_id))
-    committing = keeper = False
-    try:
-        # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
-        with team.attempt(), ExitStack() as staged:
-            entries = [
-                (entry_name(key, box), share.view(key, box))
-                for key in share.held
-                for box in share.layout(key).of_rank(team.rank)
-            ]
-            entries += [(own_entry_name(fragment.key), fragment.data) for fragment in share.own]
-            files = team.all_gather(dict(write_rank_file(data, rank_file(team.rank), entries)))
-            keeper = _is_keeper(team.rank, data, files[team.rank]["size"])
-            sinks, derived = staged.enter_context(gathered(team, share, folder, outputs))
-            encoded = _manifest(share, save_id, target, files, derived).encode() if team.rank == 0 else b""
-            encoded = team.broadcast(encoded) if any(team.all_gather(keeper)[1:]) else encoded
-            # Whatever needs space is written before the first file of the old save is replaced.
-            if keeper:
-                retention.note_copies(folder, save_id, derived)
-                manifest = folder.create(MANIFEST, len(encoded))
-                staged.callback(manifest.abort)
-                manifest.write(encoded)
-                manifest.finish()
-            team.barrier()
-            for sink in sinks:
-                sink.publish()
-            committing = True
-            team.barrier()
-            if keeper:
-                manifest.publish()
-    except Exception:
-        # Give the space back, unless a manifest may already point at these files.
-        if not committing:
-            with suppress(CheckpointError):
-                data.remove(rank_file(team.rank))
-                if team.rank == 0 or keeper:
-                    retention.remove_data(folder, [save_id])
-                data.tidy()
-        raise
-    if keeper:
-        retention.clear_replaced(folder, save_id)
-    return keeper
+def _to_write(share: Share, rank: int) -> Held:
+    held = [
+        (key, entry_name(key, box), share.view(key, box))
+        for key in share.held
+        for box in share.layout(key).of_rank(rank)
+    ]
+    return held + [(fragment.key, own_entry_name(fragment.key), fragment.data) for fragment in share.own]
 
 
-def _is_keeper(rank: int, data: Store, size: int) -> bool:
-    if data.size(rank_file(rank)) != size:
-        raise StorageError(f"{data.path(rank_file(rank))} vanished during the save. Is another job using this folder?")
-    if rank == 0 or data.size(rank_file(0)) is not None:
-        return rank == 0
-    seen = data.entries()
-    return not any(rank_file(lower) in seen for lower in range(rank))
+def _start(team: Team, adapter: Adapter, plan: Plan, held: Held, most_bytes: int) -> background.Pending:
+    """Copy what can change before the next optimizer step, and leave the rest to be copied until then."""
+    steady = set()
+    if adapter.steps_alone_change_state():
+        masters = {key for key, fragments in plan.share.held.items() if all(f.working is not None for f in fragments)}
+        steady = masters | {key for key in plan.share.held if key.slot.startswith(MOMENT)}
+    now, later = ([(name, data) for key, name, data in held if (key in steady) == lazy] for lazy in (False, True))
+    snapshot, helpers = Snapshot(now, later, most_bytes), BackgroundTeam(team.timeout)
 
+    def work() -> None:
+        with helpers.operation("a background save"), closing(snapshot), torch.no_grad():
+            commit(helpers, plan, snapshot.entries)
 
-@within_limits()
-def _manifest(share: Share, save_id: str, target: Target, files: list[Any], derived: dict[str, Any]) -> Manifest:
-    catalog = share.catalog
-    return Manifest(
-        id=save_id,
-        step=catalog.step,
-        name=target.folder.parent()[1],
-        pinned=target.pinned,
-        job=catalog.layout,
-        derived=derived,
-        aliases=catalog.aliases,
-        omitted=sorted(catalog.omitted),
-        varies=[number for number, key in enumerate(catalog.tensors) if key in share.varies],
-        files=[RankFile(**file) for file in files],
-        tensors=TensorColumns.of(catalog.tensors, list(share.layout_numbers.values())),
-        layouts=[LayoutColumns(**layout.columns()) for layout in share.layouts],
-    )
+    pending = background.Pending(plan.target.folder.location, work, adapter.hold_steps(snapshot.copied.wait))
+    snapshot.take()
+    return pending

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -66,19 +68,44 @@ def agree(team: Team, capture: Capture) -> Share:
     tensors = {key: info for key, info in tensors.items() if key.slot != STATE or key in spoken}
     catalog = merge_catalogs(team, replace(capture.catalog, tensors=tensors))
 
-    names, cuts = describe_holdings(((f.key, f.box) for f in fragments), catalog.tensors)
-    all_names, names_of_rank = team.distinct(names)
-
-    def plan(all_cuts: list[Any]) -> Any:
-        layouts, numbers = plan_layouts(catalog.tensors, all_names, names_of_rank, all_cuts)
-        return [layout.columns() for layout in layouts], numbers
-
-    columns, numbers = team.reduce(cuts, plan)
+    layouts, numbers = _layouts(team, catalog.tensors, fragments)
     held: dict[Key, list[Fragment]] = {}
     for fragment in fragments:
         held.setdefault(fragment.key, []).append(fragment)
-    layouts = [Layout.from_columns(**layout) for layout in columns]
-    return Share(catalog, optimizer, layouts, dict(zip(catalog.tensors, numbers)), held, own, varies, gaps)
+    return Share(catalog, optimizer, layouts, numbers, held, own, varies, gaps)
+
+
+class _LastPlan:
+    """Between two saves, as a rule only the lengths of the small state change."""
+
+    inputs: Any = None
+    token = ""
+    layouts: Sequence[Layout] = ()
+    numbers: Sequence[int] = ()
+
+
+def _layouts(
+    team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
+) -> tuple[list[Layout], dict[Key, int]]:
+    large = {key: info for key, info in tensors.items() if key.slot != STATE}
+    names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key.slot != STATE), large)
+    last, inputs = _LastPlan, (team.rank, team.size, list(large.items()), names, cuts)
+    sections = [f.key.name for f in fragments if f.key.slot == STATE]
+    tokens, spoken = zip(*team.all_gather((last.token if inputs == last.inputs else "", sections)))
+    if not tokens[0] or len(set(tokens)) > 1:
+        all_names, names_of_rank = team.distinct(names)
+
+        def plan(all_cuts: list[Any]) -> Any:
+            layouts, numbers = plan_layouts(large, all_names, names_of_rank, all_cuts)
+            return secrets.token_hex(8), [layout.columns() for layout in layouts], numbers
+
+        last.token, columns, last.numbers = team.reduce(cuts, plan)
+        last.inputs, last.layouts = inputs, [Layout.from_columns(**layout) for layout in columns]
+    layouts, numbers = list(last.layouts), dict(zip(large, last.numbers))
+    for rank, key in ((rank, Key(name, STATE)) for rank, section_names in enumerate(spoken) for name in section_names):
+        numbers[key] = len(layouts)
+        layouts.append(Layout(tensors[key].shape, [Box.whole(tensors[key].shape)], [rank]))
+    return layouts, {key: numbers[key] for key in tensors}
 
 
 def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
@@ -142,7 +169,8 @@ def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
         cast = master[box.slices(whole)].to(live.device, live.dtype).contiguous()
         # Comparing bits treats NaN as itself, and NumPy does it several times faster than torch on a CPU.
         if on_host:
-            same = np.array_equal(as_bytes(cast), as_bytes(live))
+            word = np.uint8 if live.nbytes % 8 else np.uint64
+            same = np.array_equal(np.frombuffer(as_bytes(cast), word), np.frombuffer(as_bytes(live), word))
         else:
             same = torch.equal(cast.view(-1).view(torch.uint8), live.view(-1).view(torch.uint8))
         if not same:

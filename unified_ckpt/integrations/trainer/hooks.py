@@ -29,6 +29,7 @@ from unified_ckpt.integrations.trainer.data import POSITIONED
 from unified_ckpt.integrations.trainer.session import Session, saving_session, session_of
 from unified_ckpt.locate import Locator
 from unified_ckpt.source import Source
+from unified_ckpt.verbs import background
 
 Stock = Callable[..., Any]
 # For the functions that Trainer calls without passing itself.
@@ -201,6 +202,7 @@ def _skip_batches(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _finalize(stock: Stock, trainer: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    background.settle()
     session = saving_session(trainer)
     if session is None or trainer.args.save_total_limit != 1 or trainer.state.best_model_checkpoint is None:
         return stock(trainer, trial, *args, **kwargs)

@@ -23,7 +23,7 @@ from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
 from unified_ckpt.locate import Locator
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Store, open_store
-from unified_ckpt.verbs import model_folder
+from unified_ckpt.verbs import background, model_folder
 from unified_ckpt.verbs.export import Output
 from unified_ckpt.verbs.load import load
 from unified_ckpt.verbs.save import Contents, Target, save
@@ -59,6 +59,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
     if trainer.hp_search_backend is None and trial is None:
         trainer.store_flos()
     with team.operation(f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
+        background.settle()
         root = run_folder(session, trial)
         _call_the_savers(session, local, staging)
         _note_best(session, root, name)
@@ -77,6 +78,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         if options.remote_dir:
             open_store(local).tidy()
     if args.push_to_hub and not options.remote_dir:
+        background.settle()
         trainer._push_from_checkpoint(local)
 
 

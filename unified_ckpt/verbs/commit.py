@@ -1,0 +1,166 @@
+"""Every rank writes its file, and then the manifest commits them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from unified_ckpt.comm import Team
+from unified_ckpt.errors import CheckpointError, StorageError, log
+from unified_ckpt.format.manifest import (
+    LATEST,
+    MANIFEST,
+    LayoutColumns,
+    Manifest,
+    RankFile,
+    TensorColumns,
+    data_folder,
+    rank_file,
+    within_limits,
+)
+from unified_ckpt.format.rank_file import Fetched, write_rank_file
+from unified_ckpt.format.reader import UnifiedSource
+from unified_ckpt.format.relay import Scouts
+from unified_ckpt.storage import Store, check_name
+from unified_ckpt.verbs import retention
+from unified_ckpt.verbs.export import Output, Wanted, stored_slabs, windows
+from unified_ckpt.verbs.gather import Stream, gathered, live_slabs
+from unified_ckpt.verbs.share import Share
+
+Entries = Sequence[tuple[str, torch.Tensor | Fetched]]
+
+
+@dataclass
+class Target:
+    """Where a save goes: `root` itself, or the folder `tag` among its other saves."""
+
+    root: Store
+    tag: str | None = None
+    move_latest: bool = False
+    # A pinned save is never deleted by retention, and never taken as the latest while there is another.
+    pinned: bool = False
+    # The caller's own retention. All ranks call it after the commit, and are told if they are their folder's keeper.
+    then: Callable[[Team, bool], None] = lambda team, keeper: None
+
+    @property
+    def folder(self) -> Store:
+        return self.root if self.tag is None else self.root.child(check_name(self.tag, "tag"))
+
+
+@dataclass
+class Plan:
+    """A save that the ranks have agreed on."""
+
+    share: Share
+    target: Target
+    save_id: str
+    outputs: list[Output]
+    keep_last: int | None
+    # Whether the job stands still until the commit, so that whole tensors can be gathered from it.
+    live: bool
+
+
+def commit(team: Team, plan: Plan, entries: Entries) -> None:
+    target = plan.target
+    keeper = _write(team, plan, entries)
+    if keeper and target.move_latest and target.tag:
+        target.root.write(LATEST, target.tag.encode())
+    team.barrier()
+    if target.tag is not None:
+        # A pinned save is not one of the last few, so it pushes none of them out.
+        retention.thin_out(team, *target.folder.parent(), None if target.pinned else plan.keep_last, keeper)
+    target.then(team, keeper)
+    log.info("Saved %s", target.folder.location)
+
+
+def _write(team: Team, plan: Plan, entries: Entries) -> bool:
+    """Write and commit. Returns whether this rank is the keeper of its folder: the first rank that sees it."""
+    share, target, save_id, folder = plan.share, plan.target, plan.save_id, plan.target.folder
+    data = folder.child(data_folder(save_id))
+    committing = keeper = False
+    try:
+        # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
+        with team.attempt(), ExitStack() as staged:
+            files = team.all_gather(dict(write_rank_file(data, rank_file(team.rank), entries)))
+            keeper = _is_keeper(team.rank, data, files[team.rank]["size"])
+            stream = partial(live_slabs, team, share) if plan.live else _read_back(team, plan, files)
+            sinks, derived = staged.enter_context(gathered(team, stream, folder, plan.outputs))
+            encoded = _manifest(share, save_id, target, files, derived).encode() if team.rank == 0 else b""
+            encoded = team.broadcast(encoded) if any(team.all_gather(keeper)[1:]) else encoded
+            # Whatever needs space is written before the first file of the old save is replaced.
+            if keeper:
+                retention.note_copies(folder, save_id, derived)
+                manifest = folder.create(MANIFEST, len(encoded))
+                staged.callback(manifest.abort)
+                manifest.write(encoded)
+                manifest.finish()
+            team.barrier()
+            for sink in sinks:
+                sink.publish()
+            committing = True
+            team.barrier()
+            if keeper:
+                manifest.publish()
+    except Exception:
+        # Give the space back, unless a manifest may already point at these files.
+        if not committing:
+            with suppress(CheckpointError):
+                data.remove(rank_file(team.rank))
+                if team.rank == 0 or keeper:
+                    retention.remove_data(folder, [save_id])
+                data.tidy()
+        raise
+    if keeper:
+        retention.clear_replaced(folder, save_id)
+    return keeper
+
+
+def _read_back(team: Team, plan: Plan, files: list[Any]) -> Stream:
+    """Whole tensors from the files just written. Other ranks keep step with rank 0, in case it needs their disks."""
+    folder = plan.target.folder
+
+    @cache
+    def source() -> UnifiedSource:
+        return UnifiedSource(folder, _manifest(plan.share, plan.save_id, plan.target, files, {}), Scouts(team, folder))
+
+    def stream(wanted: Sequence[Wanted]) -> Generator[torch.Tensor, None, None]:
+        if wanted and team.rank == 0:
+            yield from stored_slabs(source(), wanted)
+            return
+        for _ in windows(plan.share.catalog, wanted):
+            source().fill([])
+
+    return stream
+
+
+def _is_keeper(rank: int, data: Store, size: int) -> bool:
+    if data.size(rank_file(rank)) != size:
+        raise StorageError(f"{data.path(rank_file(rank))} vanished during the save. Is another job using this folder?")
+    if rank == 0 or data.size(rank_file(0)) is not None:
+        return rank == 0
+    seen = data.entries()
+    return not any(rank_file(lower) in seen for lower in range(rank))
+
+
+@within_limits()
+def _manifest(share: Share, save_id: str, target: Target, files: list[Any], derived: dict[str, Any]) -> Manifest:
+    catalog = share.catalog
+    return Manifest(
+        id=save_id,
+        step=catalog.step,
+        name=target.folder.parent()[1],
+        pinned=target.pinned,
+        job=catalog.layout,
+        derived=derived,
+        aliases=catalog.aliases,
+        omitted=sorted(catalog.omitted),
+        varies=[number for number, key in enumerate(catalog.tensors) if key in share.varies],
+        files=[RankFile(**file) for file in files],
+        tensors=TensorColumns.of(catalog.tensors, list(share.layout_numbers.values())),
+        layouts=[LayoutColumns(**layout.columns()) for layout in share.layouts],
+    )
