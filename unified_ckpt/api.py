@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from unified_ckpt.adapters.splits import declare_splits as declare_splits
 from unified_ckpt.checkpoint import Checkpoint
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import OptionError
+from unified_ckpt.importers.onward import prepared
 from unified_ckpt.integrations.common import refuse_trainer_options, resume, team_for
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.locate import open_source
@@ -113,6 +115,11 @@ def gather_optimizer(
         return gather.gather_optimizer(team, job_for(model, optimizer), file, keys=keys, masters=masters)
 
 
-def open(path: Location, tag: str | None = None) -> Checkpoint:
-    """Any checkpoint that can be read, lazily and with no process group."""
-    return Checkpoint(open_source(path, tag))
+def open(
+    path: Location, tag: str | None = None, *, names: str | None = None, facts: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Any checkpoint that can be read, lazily and with no process group.
+
+    For Megatron-DeepSpeed and InternLM, `names` may be "transformers", and `facts` gives what the files lack.
+    """
+    return Checkpoint(prepared(open_source(path, tag, facts), names))

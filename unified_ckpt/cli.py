@@ -32,8 +32,8 @@ _MOST_LINES = 20
 _interrupted = threading.Event()
 
 app = typer.Typer(
-    help="Inspect, verify, compare, export and convert checkpoints: unified, DeepSpeed, DCP and Transformers. "
-    "No GPU or process group is needed.",
+    help="Inspect, verify, compare, export and convert checkpoints: unified, DeepSpeed, DCP, Transformers, "
+    "Megatron-DeepSpeed and InternLM. No GPU or process group is needed.",
     epilog="Exit codes: 0 done, 1 the checkpoints differ, 2 bad arguments, 3 not found, 4 damaged, "
     "5 unsupported or mismatched, 6 storage error.",
     no_args_is_help=True,
@@ -54,6 +54,14 @@ Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an earlier o
 Config = Annotated[
     str | None, typer.Option(metavar="DIR", help="The folder with the model's config.json, if it is not beside PATH.")
 ]
+Names = Annotated[
+    str | None,
+    typer.Option(metavar="transformers", help="Give a Megatron-DeepSpeed or InternLM model Transformers' names."),
+]
+Facts = Annotated[
+    list[str] | None,
+    typer.Option("--fact", metavar="NAME=VALUE", help="What the files do not record. An error names each one needed."),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,18 +79,18 @@ def _options(
 
 
 @app.command()
-def inspect(path: Path, tag: Tag = None, config: Config = None, as_json: Json = False) -> None:
+def inspect(path: Path, tag: Tag = None, config: Config = None, facts: Facts = None, as_json: Json = False) -> None:
     """Show the format, step, layout, optimizer and sizes, and what is absent."""
     with _session(as_json, warnings=False) as (commands, _):
-        report = commands.inspect(_open(path, tag, config=config))
+        report = commands.inspect(_open(path, tag, config, facts))
     _show(report, as_json, _inspection)
 
 
 @app.command()
-def verify(path: Path, tag: Tag = None, as_json: Json = False) -> None:
+def verify(path: Path, tag: Tag = None, facts: Facts = None, as_json: Json = False) -> None:
     """Check every checksum, and that the files cover every tensor."""
     with _session(as_json) as (commands, bars):
-        report = commands.verify(_open(path, tag), bars)
+        report = commands.verify(_open(path, tag, None, facts), bars)
     _show(report, as_json, _verdict)
 
 
@@ -92,14 +100,17 @@ def diff(
     second: Path,
     tolerance: Annotated[float, typer.Option(min=0, help="Absolute differences up to this count as none.")] = 0.0,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave out the optimizer and the step.")] = False,
+    names: Names = None,
     config: Config = None,
+    facts: Facts = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints of any formats and layouts, tensor by tensor."""
     with _session(as_json) as (commands, bars):
         if math.isnan(tolerance):
             raise OptionError("Bad value nan for --tolerance: expected a number.")
-        report = commands.diff(_open(first, config=config), _open(second, config=config), tolerance, weights_only, bars)
+        a, b = (_open(path, None, config, facts, names) for path in (first, second))
+        report = commands.diff(a, b, tolerance, weights_only, bars)
     _show(report, as_json, _differences)
     raise typer.Exit(0 if report["equal"] else DIFFERENT)
 
@@ -127,7 +138,9 @@ def export(
             "--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Write trained weights and buffers only."
         ),
     ] = False,
+    names: Names = None,
     config: Config = None,
+    facts: Facts = None,
     tag: Tag = None,
     force: Force = False,
     as_json: Json = False,
@@ -137,7 +150,7 @@ def export(
         if optimizer is None and model is None:
             raise OptionError("Say what to write: --optimizer FILE, --model DIR, or both.")
         cast, shard_bytes = _dtype(dtype), _size(max_shard_size)
-        source = _open(path, tag, config=config)
+        source = _open(path, tag, config, facts, names or (None if model is None else "transformers"), "file")
         report: dict[str, Any] = {}
         # The optimizer file may be meant to lie in the model's folder, which must not exist before.
         write_optimizer = optimizer is not None and commands.export_optimizer(
@@ -158,7 +171,9 @@ def convert(
     weights_only: Annotated[
         bool, typer.Option("--allow-no-optimizer", help="Go on if the optimizer state is lost or has no names.")
     ] = False,
+    names: Names = None,
     config: Config = None,
+    facts: Facts = None,
     tag: Tag = None,
     force: Force = False,
     as_json: Json = False,
@@ -178,7 +193,8 @@ def convert(
         if len(paths) != 2:
             raise OptionError(f"Expected a checkpoint to read and a folder to write, got {len(paths)} paths.")
         universal = to.value == "universal" if to else output_folder is not None
-        report = commands.convert(_open(paths[0], tag, config=config), paths[1], universal, weights_only, force, bars)
+        opened = _open(paths[0], tag, config, facts, names, "universal" if universal else "unified")
+        report = commands.convert(opened, paths[1], universal, weights_only, force, bars)
     _show(report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"])
 
 
@@ -192,10 +208,12 @@ def main() -> None:
     app(prog_name="unified-ckpt")
 
 
-def _open(path: str, tag: str | None = None, **facts: Any) -> Any:
+def _open(path: str, tag: str | None, config: str | None, given: list[str] | None, *onward: str | None) -> Any:
+    from unified_ckpt.importers.onward import prepared
     from unified_ckpt.locate import open_source
 
-    return open_source(path, tag, {name: value for name, value in facts.items() if value is not None})
+    facts = {name.strip().replace("-", "_"): value for name, _, value in (fact.partition("=") for fact in given or ())}
+    return prepared(open_source(path, tag, facts | ({} if config is None else {"config": config})), *onward)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from unified_ckpt.verbs import destination, skeleton
 from unified_ckpt.verbs import diff as diffing
 from unified_ckpt.verbs.convert import convert as write_unified
 from unified_ckpt.verbs.export import Output, render, safetensors_output, stored_slabs
-from unified_ckpt.verbs.model_folder import ADAPTER_FILE, model_outputs, placeholders
+from unified_ckpt.verbs.model_folder import ADAPTER_FILE, SHARD_BYTES, model_outputs, placeholders
 from unified_ckpt.verbs.optimizer_file import Keys, optimizer_output
 from unified_ckpt.verbs.to_universal import LATEST_UNIVERSAL, universal_outputs
 
@@ -73,7 +73,7 @@ def inspect(source: Source) -> Report:
         "bytes": {kind: size for kind, size in sizes.items() if kind != "state"},
         "sections": sorted(name for name, value in states.items() if not isinstance(value, dict) or value),
         "absent": absent + [text for name, text in _SECTIONS.items() if name not in states],
-        "notes": list(source.notes),
+        "notes": list(dict.fromkeys([*source.notes, *states.get("notes", ())])),
     }
 
 
@@ -100,7 +100,7 @@ def diff(a: Source, b: Source, tolerance: float, weights_only: bool, bars: Bars)
 def export_optimizer(source: Source, file: str, keys: Keys, masters: bool, force: bool) -> Callable[[Bars], Report]:
     """Refuses now what it can, and returns the work."""
     store, name = split_file(file)
-    if source.optimizer is None:
+    if source.optimizer is None or all(group.keys() == {"params"} for group in source.optimizer.groups):
         raise MismatchError(f"{source.path} holds no optimizer state to write. {source.lacks_optimizer or ''}".strip())
     if name in (".", "..") or store.entries().get(name, 0) is None:
         raise OptionError(f"Expected the path of a file for --optimizer, got the folder {file}.")
@@ -128,7 +128,7 @@ def export_model(
         left_out = {key for key, info in catalog.tensors.items() if info.role == "frozen" and not frozen}
         kept = Catalog({key: info for key, info in catalog.tensors.items() if key not in left_out}, catalog.aliases)
         outputs = _weight_files(source, kept, cast, shard_bytes, whole=frozen)
-        files = destination.side_files(skeleton.homes(source), trainer=False)
+        files = destination.side_files(skeleton.homes(source), trainer=False) | dict(source.side_files)
         if outputs[0].name == ADAPTER_FILE:
             files.pop(skeleton.CONFIG, None)
         elif skeleton.CONFIG in files:
@@ -156,7 +156,10 @@ def convert(source: Source, folder: str, universal: bool, weights_only: bool, fo
             destination.write_all(source, staging, universal_outputs(source), progress)
         else:
             files = destination.side_files(skeleton.homes(source), trainer="trainer" in source.states())
-            write_unified(source, staging, [Output.of_bytes(name, data) for name, data in files.items()], progress)
+            beside = [Output.of_bytes(name, data) for name, data in {**files, **source.side_files}.items()]
+            if source.side_files:  # like Trainer's own checkpoints, the folder opens with from_pretrained
+                beside += _weight_files(source, source.catalog, None, SHARD_BYTES, whole=True)
+            write_unified(source, staging, beside, progress)
     if universal:
         parent, tag = store.parent()
         parent.write(LATEST_UNIVERSAL, tag.encode())

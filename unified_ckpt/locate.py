@@ -274,5 +274,6 @@ def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
 def open_source(location: Location, tag: str | None = None, facts: Mapping[str, Any] | None = None) -> Source:
     """Any checkpoint that can be read, for this process alone."""
     source = Locator(Team(alone=True), location, facts).newest(tag)
+    source.facts = dict(facts or {})
     source.meet(None, Request())
     return source

@@ -29,6 +29,8 @@ class Source(ABC):
     facts: Mapping[str, Any] = {}
     notes: Sequence[str] = ()
     lacks_optimizer: str | None = None
+    # Files such as config.json that an importer made. They go over any that lie beside the checkpoint.
+    side_files: Mapping[str, bytes] = {}
 
     @abstractmethod
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:

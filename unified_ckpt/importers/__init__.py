@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from unified_ckpt.comm import Team
-from unified_ckpt.importers import dcp, folder, stock, trainer, universal
+from unified_ckpt.importers import dcp, folder, internlm, megatron, stock, trainer, universal
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.files import understood
 from unified_ckpt.storage import Store
@@ -14,6 +14,8 @@ Importer = Callable[[Store, Team, dict[str, Any]], Imported]
 # Each format's module has `recognises(names)` and `read(source, names)`. The first that recognises a folder reads it.
 FORMATS: dict[str, Any] = {
     "universal": universal,
+    "megatron": megatron,
+    "internlm": internlm,
     "deepspeed": stock,
     "dcp": dcp,
     "transformers": folder,

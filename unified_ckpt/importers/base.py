@@ -40,6 +40,8 @@ class Imported(Source):
         self.rank_sections: Callable[[int], dict[str, Any]] = lambda rank: {}
         # Each rank's copy of the buffers that differ among ranks.
         self.copies: dict[Key, list[Lazy]] = {}
+        # Tensors with the padding that the program gave them, where `tensors` has them without.
+        self.padded: dict[Key, Lazy] = {}
         self.varies: set[Key] = set()
         # The DeepSpeed config of the job that saved, if the files hold it.
         self.config: dict[str, Any] = {}

@@ -60,6 +60,10 @@ def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Load
         for warning in fit.warnings + team.union(restore.warnings) + ([] if same else _first_copies(source)):
             team.warn(f"{source.path}: {warning}")
 
+        # What the importer said of the files that this checkpoint was converted from.
+        for note in (note for note in match.states.get("notes", ()) if note not in source.notes):
+            team.warn(f"{source.path}, when it was converted: {note}")
+
         fragments = restore.begin()
         working = [Fragment(Key(f.key.name, WORKING), f.box, f.working) for f in fragments if f.working is not None]
         wanted = fragments + [f for f in working if f.key in source.catalog.tensors]

@@ -40,6 +40,8 @@ def homes(source: Source) -> list[Store]:
 
 
 def find(source: Source, name: str) -> dict[str, Any]:
+    if name in source.side_files:
+        return dict(json.loads(source.side_files[name]))
     return next((found for store in homes(source) if (found := read_json(store, name))), {})
 
 

@@ -65,6 +65,11 @@ def find_resume(team: Team, location: Location) -> tuple[Source, dict[str, Any]]
 
 def _opened(source: Source) -> tuple[Source, dict[str, Any]]:
     states = source.states()
+    if "origin" in states:
+        raise MismatchError(
+            f"{source.path} has the names of {source.catalog.layout['backend']}'s model. For Trainer, convert it with "
+            "`unified-ckpt convert SOURCE DESTINATION --names transformers`."
+        )
     if "trainer" not in states:
         error = MismatchError if isinstance(source, UnifiedSource) else CorruptCheckpointError
         raise error(f"{source.path} has no {TRAINER_STATE}, so there is no step or data position to resume from.")

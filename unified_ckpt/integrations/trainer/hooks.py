@@ -166,6 +166,10 @@ def _init_state(stock: Stock, trainer: Any, last_step: int, steps: int, epochs: 
     session = session_of(trainer)
     if session is None or session.source is None or session.course is None:
         return stock(trainer, last_step, steps, epochs, resume, trial)
+    if session.joins:
+        stock(trainer, last_step, steps, epochs, None, trial)
+        trainer.state.global_step = session.course.step
+        return (epochs if session.course.step >= last_step else 0), 0
     # The checkpoint may be in a bucket or on another node, and the stock method wants to see a file.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, folders.TRAINER_STATE).touch()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
 from unified_ckpt.importers.trainer import batch_by_epoch
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
-from unified_ckpt.integrations.trainer import batches
+from unified_ckpt.integrations.trainer import batches, joining
 from unified_ckpt.integrations.trainer.course import Batch, Budget, Course, continued
 from unified_ckpt.integrations.trainer.data import POSITIONED, Feed, without_first
 from unified_ckpt.options import Options
@@ -56,11 +57,18 @@ class Session:
         trainer = self.trainer
         return job_for(trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
 
+    @property
+    def joins(self) -> str | None:
+        """The program whose run this one goes on with, if the checkpoint was converted from one."""
+        return self.saved.get("joins")
+
     def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
         """Returns the batch settings to train with."""
         self.source, self.saved = source, saved
         if not saved.get("batch") and has_length(self.trainer.train_dataset):
             saved["batch"] = batch_by_epoch(saved, len(self.trainer.train_dataset))
+        if self.joins:
+            return self.typed
         if not saved.get("batch"):
             self.team.warn(f"{source.path} does not record its batch settings. Taking them to be {self.typed}.")
             return self.typed
@@ -80,7 +88,10 @@ class Session:
         length = len(feed.sampler) if feed.portable else None if rounds is None else trainer.num_examples(loader)
         budget, samples = Budget(args.max_steps, float(args.num_train_epochs)), feed.epoch_samples(batch.round, rounds)
         course = Course(batch, budget, last_step, samples, length, schedule_steps=last_step)
-        if self.source is not None:
+        if self.source is not None and self.joins:
+            course = joining.course_from(course, self.source.catalog.step or 0)
+            self._announce(course, course, feed)
+        elif self.source is not None:
             record = self.saved.get("course")
             saved = Course.from_record(record) if record else self._inferred(course, feed)
             course = continued(saved, course, feed.drop_last, feed.portable)
@@ -96,7 +107,8 @@ class Session:
             return
         with self.team.operation("resume"):
             job = self.job()
-            self.match = load(self.team, job, self.source, Request(rng=False)).match
+            with joining.own_schedule(self.team, job, self.source, self.joins) if self.joins else nullcontext():
+                self.match = load(self.team, job, self.source, Request(rng=False, scheduler=not self.joins)).match
         if self.course and self.course.rescaled:
             set_pace(job.scheduler, Pace(self.course.schedule_at, self.course.schedule_rate))
 
