@@ -189,6 +189,18 @@ def test_state_that_is_not_elementwise_loads_on_its_own_layout_only(tmp_path):
     assert kind is MismatchError and "variance" in message
 
 
+def test_nvme_swap_files_are_refused_by_name(scheduled, tmp_path):
+    (shutil.copytree(scheduled[0], tmp_path / "run") / "global_step3/offloaded_tensors").mkdir()
+    assert "NVMe" in command("inspect", tmp_path / "run", code=5)
+
+
+def test_muons_momenta_are_found_although_they_are_not_cut_like_the_masters(tmp_path):
+    layout = Layout(3, 2, config={"optimizer": {"type": "Muon", "params": {"lr": 1e-2, "torch_adam": True}}})
+    unbroken = stock_run(layout, tmp_path, models.llama, groups=lambda model: [{"params": list(model.parameters())}])
+    assert any(key.startswith("momentum_buffer/") for key in unbroken.state)
+    assert_same_state(opened_state(tmp_path), unbroken.state, skip=["live/"])
+
+
 def test_a_plain_model_and_optimizer_take_a_stock_checkpoint(scheduled):
     model = models.build(models.Odd, 2)
     optimizer = torch.optim.AdamW(models.two_groups(model))

@@ -83,6 +83,9 @@ def test_lora_on_zero3_becomes_one_optimizer_file_and_an_adapter(tmp_path):
         loaded = dict(peft.PeftModel.from_pretrained(models.llama(), tmp_path / name).named_parameters())
         assert all(torch.equal(loaded[param], run[f"weight/{param}"]) for param in trained)
         assert len(load_file(tmp_path / name / "adapter_model.safetensors")) == len(trained)
+    # People delete the engine's folder to save space.
+    shutil.rmtree(tmp_path / "run/checkpoint-5/global_step5")
+    assert "optimizer state" in report("inspect", tmp_path / "run")["absent"]
 
 
 def test_a_plain_lora_run_needs_the_config_of_its_base_for_names(tmp_path):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -86,6 +87,23 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
     rows = [Box.whole(shape).along(0, first, last - first)] if last > first else []
     head = within(first - 1, start % row, row) if start % row else []
     return head + rows + within(last, 0, stop % row)
+
+
+def strided_boxes(whole: Shape, shard: Shape, size: Sequence[int], *places: Any) -> Iterator[tuple[Box, ...]]:
+    """A block at an (offset, strides) in a whole tensor and at another in a shard, as pairs of boxes.
+
+    The block is of a view that may have more leading dimensions, such as (3, heads, head size).
+    """
+    if not math.prod(size) or not math.prod(shard):
+        return
+    leading = len(size) - len(whole) + 1
+    outer = leading - 1
+    while outer and all(strides[outer - 1] == size[outer] * strides[outer] for _, strides in places):
+        outer -= 1
+    block = (math.prod(size[outer:leading]), *size[leading:])
+    for index in itertools.product(*map(range, size[:outer])):
+        flats = (offset + sum(i * stride for i, stride in zip(index, strides)) for offset, strides in places)
+        yield tuple(Box(flat_boxes(shape, at, at + 1)[0].start, block) for at, shape in zip(flats, (whole, shard)))
 
 
 def slabs(shape: Shape, most: int) -> list[Box]:

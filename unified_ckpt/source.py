@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from unified_ckpt.fragment import Capture, Catalog, Fragment, Key, OptimizerInfo
-from unified_ckpt.geometry import Box
+from unified_ckpt.geometry import Box, Shape
 
 Progress = Callable[[int], None]
 
@@ -108,6 +108,9 @@ class Adapter(Protocol):
 
     def group_names(self) -> list[list[str]]:
         """The names in each of the optimizer's groups, in their original order."""
+
+    def padded_shapes(self) -> dict[str, Shape]:
+        """The true shapes of the tensors of which this rank holds declared padding."""
 
     def describe(self) -> Catalog:
         """This rank's parameters and buffers."""

@@ -235,6 +235,9 @@ class Job(ABC):
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
                 yield self.whole_name(plain_name(name)), module
 
+    def padded_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {part.name: part.shape for cut in self.cuts.values() if cut.padded for part in cut.parts}
+
     def group_names(self) -> list[list[str]]:
         groups: dict[int, list[str]] = {}
         for unit in self.units:

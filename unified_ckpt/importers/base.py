@@ -107,6 +107,12 @@ class Imported(Source):
         with understood(self.path):
             self.settle(job)
         vars(self).pop("optimizer", None)
+        # Other programs save the padding of a vocabulary as if it were part of it.
+        true = dict(self.team.union(list(job.padded_shapes().items()))) if job else {}
+        for key, (stored, _, role, training) in list(self.catalog.tensors.items()) if true else ():
+            shape = true.get(key.name, stored)
+            if shape < stored and shape[1:] == stored[1:]:
+                self.add(key, self.tensors[key].narrow(0, 0, shape[0]), role, training)
         # One look at one tensor should not read the whole flat buffer that its checksum covers.
         self.checks_reads = job is not None
         if job and request.optimizer and self.lacks_optimizer and any(job.group_names()):

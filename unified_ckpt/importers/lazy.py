@@ -149,6 +149,10 @@ def cat(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
     return assembled(whole.size, [(whole.along(dim, b - p.shape[dim], p.shape[dim]), p) for b, p in zip(ends, parts)])
 
 
+def mean(parts: Sequence[Lazy]) -> Lazy:
+    return Lazy.over(_Mean([part.reshape((part.numel,)) for part in parts]), parts[0].shape)
+
+
 def held(tensor: torch.Tensor) -> Lazy:
     """A tensor that is in memory already. Expanding one element gives zeros of any size."""
     extent = Lazy(_Held(tensor), 0, tuple(tensor.shape), tensor.stride()).extent
@@ -161,6 +165,14 @@ class _Held(Elements):
 
     def read_range(self, start: int, out: torch.Tensor) -> None:
         out.copy_(self._flat[start : start + len(out)])
+
+
+class _Mean(Elements):
+    def __init__(self, parts: Sequence[Lazy]) -> None:
+        self.parts, self.dtype = parts, parts[0].dtype
+
+    def read_range(self, start: int, out: torch.Tensor) -> None:
+        out.copy_(sum(part.narrow(0, start, len(out)).read().double() for part in self.parts) / len(self.parts))  # type: ignore[arg-type]
 
 
 class _Joined(Elements):

@@ -43,11 +43,13 @@ def read(source: Imported, names: Collection[str]) -> None:
         raise UnsupportedError(
             f"{source.path} is model-parallel, and does not say how the frozen {some(frozen)} are cut."
         )
-    stock.describe(source, models, named, zero.stage_of(small))
+    if model.get("ds_autoep_layers"):
+        raise UnsupportedError(f"{source.path} was converted from AutoEP. Open the checkpoint that it was made from.")
+    stock.drop_placeholders(source, named, model, zero.stage_of(small))
+    publish(source, named)
+    stock.describe(source, models, zero.stage_of(small))
     source.catalog.world_size *= len(by_rank)
     source.sections |= zero.loss_scale(small)
-    stock.drop_placeholders(source, named, model)
-    publish(source, named)
 
 
 def _read_parameters(source: Imported, named: Named, shapes: dict[str, Any], steps: dict[str, Any]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, some
@@ -17,6 +18,7 @@ from unified_ckpt.importers.pickles import fields
 from unified_ckpt.importers.state import Named, Weight, is_opaque, same_values
 
 Shapes = dict[str, Shape]
+Places = dict[str, tuple[int, Shape]]  # each parameter's start in its flat group, and its shape
 # By file name, in rank order: the wrapper's state dict, or a part of it.
 ByFile = dict[str, Any]
 MASTERS = "single_partition_of_fp32_groups"
@@ -38,20 +40,16 @@ def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers
         gaps = first["param_alignment_paddings"][number] if "param_alignment_paddings" in first else [0] * len(shapes)
         sizes = (math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True))
         starts = dict(zip(shapes, itertools.accumulate(sizes, initial=0)))
-        masters = {file: wrapper[MASTERS][number] for file, wrapper in wrappers.items()}
-        for file, name, same in _samples(source, named, shapes, starts, masters):
-            agreed.setdefault(file, {})[name] = same
-        states = {file: dict(state["state"].get(number, {})) for file, state in inner.items()}
-        momenta = _whole_momenta(shapes, starts, masters, states) if group.get("use_muon") else {}
-
-        def cut(flats: list[Lazy], shapes: Shapes = shapes, starts: dict[str, int] = starts) -> dict[str, Lazy]:
-            flat = lazy.joined(flats)
-            return {name: flat.take(starts[name], shape) for name, shape in shapes.items()}
-
-        _take_flat(source, named, masters, states, cut)
-        for name, momentum in momenta.items():
-            named.state[name]["momentum_buffer"] = momentum
-        named.groups.append({**group, "params": _unshuffled(list(shapes), len(masters), model)})
+        count = first["partition_count"][number] if isinstance(first["partition_count"], list) else len(wrappers)
+        names = []
+        for place, files in enumerate(_expert_ranks(list(wrappers), count, model)):
+            masters = {file: wrappers[file][MASTERS][number] for file in files}
+            order = _unshuffled(list(shapes), count, model)
+            held = _global_experts(named, {n: (starts[n], shapes[n]) for n in order}, place, len(wrappers) // count)
+            states = {file: dict(inner[file]["state"].get(number, {})) for file in files}
+            _read_group(source, named, held, masters, states, agreed, bool(group.get("use_muon")))
+            names += list(held)
+        named.groups.append({**group, "params": names})
     # A few weights may have been edited in place, which never reaches their masters.
     if stale := source.team.union([file for file, same in agreed.items() if sum(same.values()) < len(same) / 2]):
         raise CorruptCheckpointError(
@@ -60,25 +58,66 @@ def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers
         )
 
 
+def _read_group(
+    source: Imported, named: Named, held: Places, masters: ByFile, states: ByFile, agreed: ByFile, muon: bool
+) -> None:
+    starts = {name: start for name, (start, _) in held.items()}
+    shapes = {name: held[name][1] for name in sorted(held, key=lambda name: starts[name])}
+    for file, name, same in _samples(source, named, shapes, starts, masters):
+        agreed.setdefault(file, {})[name] = same
+    momenta = _whole_momenta(shapes, starts, masters, states) if muon else {}
+
+    def cut(flats: list[Lazy]) -> dict[str, Lazy]:
+        flat = lazy.joined(flats)
+        return {name: flat.take(starts[name], shape) for name, shape in shapes.items()}
+
+    _take_flat(source, named, masters, states, cut)
+    for name, momentum in momenta.items():
+        named.state[name]["momentum_buffer"] = momentum
+
+
+def _expert_ranks(files: list[str], count: int, model: dict[str, Any]) -> list[list[str]]:
+    """For each expert-parallel rank, the `count` files that share its group. Dense groups have one such rank."""
+    size = len(files) // count
+    if fields(model["ds_config"]).get("use_data_before_expert_parallelism"):
+        return [files[place * count : (place + 1) * count] for place in range(size)]
+    return [files[place::size] for place in range(size)]
+
+
+def _global_experts(named: Named, held: Places, place: int, size: int) -> Places:
+    """Every rank numbers its experts from 0, and AutoEP stacks them."""
+    found: Places = {}
+    for name, (start, shape) in held.items():
+        if f"{name}.0" in named.weights:
+            first, each = place * shape[0], math.prod(shape[1:])
+            found |= {f"{name}.{first + n}": (start + n * each, tuple(shape[1:])) for n in range(shape[0])}
+        elif size > 1 and (match := re.fullmatch(r"(.*\.deepspeed_experts\.)(\d+)(\..*)", name)):
+            total = next(n for n in itertools.count() if f"{match[1]}{n}{match[3]}" not in named.weights)
+            found[f"{match[1]}{place * total // size + int(match[2])}{match[3]}"] = start, shape
+        elif size > 1:
+            raise UnsupportedError(f"{name} is in a group of experts, and is neither MoE's nor AutoEP's.")
+        else:
+            found[name] = start, shape
+    return found
+
+
 def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
     """Each parameter is cut on its own, and a rank's pieces lie end to end in its sub group."""
     inner = {file: wrapper["optimizer_state_dict"] for file, wrapper in wrappers.items()}
     source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
+    files = list(wrappers)
+    members: dict[int, list[str]] = {}
     for number, shapes in enumerate(model["param_shapes"]):
-        masters = {file: wrapper["fp32_flat_groups"][number] for file, wrapper in wrappers.items()}
-        pieces = [-(-math.prod(shape) // len(masters)) for shape in shapes.values()]
-        if odd := [file for file, master in masters.items() if master.numel != sum(pieces)]:
-            raise CorruptCheckpointError(
-                f"{source.path} mixes files from different saves: sub group {number} should have {sum(pieces):,} "
-                f"elements on each rank, and has {masters[odd[0]].numel:,} in {odd[0]}."
-            )
-
-        def cut(flats: list[Lazy], shapes: Shapes = shapes, pieces: list[int] = pieces) -> dict[str, Lazy]:
-            places = zip(shapes.items(), itertools.accumulate(pieces, initial=0), pieces)
-            return {name: lazy.striped(flats, start, piece, shape) for (name, shape), start, piece in places}
-
-        _take_flat(source, named, masters, {file: state["state"].get(number, {}) for file, state in inner.items()}, cut)
-    named.groups = stage3_groups(_first(inner)["param_groups"], model["param_shapes"])
+        # AutoEP's experts are cut over the ranks that hold the same ones.
+        listed = [wrapper.get("ds_zero_partition_groups") for wrapper in wrappers.values()]
+        teams = dict.fromkeys(tuple(own[number]["partition_ranks"] if own else range(len(files))) for own in listed)
+        members[number] = []
+        for place, team in enumerate(teams):
+            masters = {files[rank]: wrappers[files[rank]]["fp32_flat_groups"][number] for rank in team}
+            states = {file: inner[file]["state"].get(number, {}) for file in masters}
+            stacks = bool(listed[0]) and "autoep_expert" in listed[0][number]["families"]
+            members[number] += _read_sub_group(source, named, shapes, masters, states, place if stacks else None)
+    named.groups = stage3_groups(_first(inner)["param_groups"], list(members.values()))
     if (
         len({bool(named.state.get(name) or named.cut_state.get(name)) for g in named.groups for name in g["params"]})
         > 1
@@ -90,7 +129,32 @@ def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers:
         )
 
 
-def stage3_groups(groups: list[dict[str, Any]], param_shapes: Sequence[Shapes]) -> list[dict[str, Any]]:
+def _read_sub_group(
+    source: Imported, named: Named, shapes: Shapes, masters: ByFile, states: ByFile, expert_rank: int | None
+) -> list[str]:
+    pieces = [-(-math.prod(shape) // len(masters)) for shape in shapes.values()]
+    if odd := [file for file, master in masters.items() if master.numel != sum(pieces)]:
+        raise CorruptCheckpointError(
+            f"{source.path} mixes files from different saves: a sub group should have {sum(pieces):,} "
+            f"elements on each rank, and has {masters[odd[0]].numel:,} in {odd[0]}."
+        )
+
+    def cut(flats: list[Lazy]) -> dict[str, Lazy]:
+        places = zip(shapes.items(), itertools.accumulate(pieces, initial=0), pieces)
+        wholes = {name: lazy.striped(flats, start, piece, shape) for (name, shape), start, piece in places}
+        if expert_rank is None:
+            return wholes
+        return {
+            f"{name}.{expert_rank * stack.shape[0] + n}": stack.narrow(0, n, 1).reshape(stack.shape[1:])
+            for name, stack in wholes.items()
+            for n in range(stack.shape[0])
+        }
+
+    _take_flat(source, named, masters, states, cut)
+    return list(cut(list(masters.values())))
+
+
+def stage3_groups(groups: list[dict[str, Any]], param_shapes: Sequence[Iterable[str]]) -> list[dict[str, Any]]:
     if sorted(number for group in groups for number in group["params"]) != list(range(len(param_shapes))):
         raise ValueError("the parameter groups do not list each sub group once")
     return [{**group, "params": [n for number in group["params"] for n in param_shapes[number]]} for group in groups]

@@ -50,6 +50,11 @@ def _same_layout(engine: Any, model: dict[str, Any], stage3: bool, request: Requ
         return False
     if stage and model["dp_world_size"] != engine.seq_dp_world_size:
         return False
+    if stage and (engine.has_moe_layers or engine.pipeline_parallelism):
+        # The first rank holds other layers or experts if those are cut differently.
+        live = {n: getattr(p, "ds_shape", p.shape) for n, p in engine.module.named_parameters() if p.requires_grad}
+        if live != {name: shape for shapes in model["param_shapes"] for name, shape in shapes.items()}:
+            return False
     saved = model["ds_config"]
     return not isinstance(saved, dict) or _settings(saved, stage) == _settings(EngineJob.config_of(engine), stage)
 

@@ -15,7 +15,7 @@ from unified_ckpt.format.torch_file import Write
 from unified_ckpt.fragment import Catalog, Fragment, Key
 from unified_ckpt.geometry import Box, slabs
 from unified_ckpt.source import Progress, Source
-from unified_ckpt.storage import Sink, Store
+from unified_ckpt.storage import Sink
 
 WINDOW_BYTES = 32 << 20
 WRITERS = 3  # files that one process writes at once
@@ -89,11 +89,6 @@ def render(output: Output, sink: Sink, slabs: Slabs) -> DerivedFile:
 
     output.render(write, slabs)
     return DerivedFile(size=size, digest=digest.hexdigest())
-
-
-def export(source: Source, store: Store, output: Output, progress: Progress | None = None) -> None:
-    with store.writing(output.name, output.most_bytes) as sink:
-        render(output, sink, stored_slabs(source, output.wanted, progress))
 
 
 def safetensors_output(

@@ -28,15 +28,16 @@ def read_json(store: Store, name: str) -> dict[str, Any]:
 
 
 def homes(source: Source) -> list[Store]:
-    """Where config files are looked for: the folder that the user named, the checkpoint's, and the one above."""
+    """Where config files are looked for: the folder that the user named, and the checkpoint's or else the one above."""
     store = open_store(source.path)
+    own = store if {CONFIG, ADAPTER_CONFIG, "trainer_state.json"} & store.entries().keys() else store.parent()[0]
     given = str(source.facts.get("config") or "")
     if not given:
-        return [store, store.parent()[0]]
+        return [own]
     named = open_store(re.sub(r"(^|/)(adapter_)?config\.json$", r"\1.", given))
     if not {CONFIG, ADAPTER_CONFIG} & named.entries().keys():
         raise OptionError(f"Bad value {given!r} for --config: expected a folder with {CONFIG} or {ADAPTER_CONFIG}.")
-    return [named, store, store.parent()[0]]
+    return [named, own]
 
 
 def find(source: Source, name: str) -> dict[str, Any]:

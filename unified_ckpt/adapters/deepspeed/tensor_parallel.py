@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model_parallel_world_size
 
 from unified_ckpt.adapters import splits
 from unified_ckpt.adapters.cuts import Cut, Part
 from unified_ckpt.errors import UnsupportedError
-from unified_ckpt.geometry import Box, Shape
+from unified_ckpt.geometry import Box, Shape, strided_boxes
 
 _META = "ds_autotp_universal_checkpoint_meta"
 # They inherit a map that does not describe what they do: cut the other dimension, transpose, or scale the bias.
@@ -56,7 +53,8 @@ def _autotp_cut(name: str, shape: Shape, meta: dict[str, Any], layer: Any) -> Cu
     mapping, reason = meta["conversion"].get("affine_map"), meta["conversion"].get("unsupported_reason")
     if mapping and type(layer).__name__ not in _MISDESCRIBED:
         whole, pieces = tuple(meta["original_shape"]), mapping["ranks"][layer.tp_index]["pieces"]
-        parts = [part for piece in pieces for part in _parts(name, whole, shape, piece)]
+        boxes = (pair for p in pieces for pair in strided_boxes(whole, shape, p["shape"], p["source"], p["dest"]))
+        parts = [Part(name, whole, box, local) for box, local in boxes]
         nothing = Box.whole((0,) * len(shape))
         found = Cut(shape, tuple(parts) or (Part(name, whole, nothing, nothing),))
         inside = all(Box.whole(shape).overlap(part.local) == part.local for part in parts)
@@ -67,25 +65,3 @@ def _autotp_cut(name: str, shape: Shape, meta: dict[str, Any], layer: Any) -> Cu
         "Split it with a `partition_config`, or say how it is cut with "
         f'unified_ckpt.declare_splits(engine.module, {{"{name}": unified_ckpt.Split(dim=...)}}).'
     )
-
-
-def _parts(name: str, whole: Shape, shape: Shape, piece: dict[str, Any]) -> Iterator[Part]:
-    """A piece is a strided block of a view that may have more leading dimensions, such as (3, heads, head size)."""
-    size = piece["shape"]
-    if not math.prod(size) or not math.prod(shape):
-        return
-    leading = len(size) - len(whole) + 1
-    outer = leading - 1
-    while outer and all(
-        strides[outer - 1] == size[outer] * strides[outer] for _, strides in (piece["source"], piece["dest"])
-    ):
-        outer -= 1
-    block = (math.prod(size[outer:leading]), *size[leading:])
-
-    def box(offset: int, strides: Sequence[int], index: Sequence[int], within: Shape) -> Box:
-        flat = offset + sum(i * stride for i, stride in zip(index, strides))
-        return Box(tuple(map(int, np.unravel_index(flat, within))), block)
-
-    for index in itertools.product(*map(range, size[:outer])):
-        source, dest = piece["source"], piece["dest"]
-        yield Part(name, whole, box(source[0], source[1], index, whole), box(dest[0], dest[1], index, shape))
