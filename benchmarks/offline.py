@@ -73,7 +73,7 @@ def private_bytes(process):
 def measure(command):
     os.sync()  # so that no command pays for the writes of the one before
     with tempfile.TemporaryFile() as log:
-        start, peak = time.perf_counter(), 0
+        start, peak, used = time.perf_counter(), 0, sum(os.times()[2:4])
         process = psutil.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)
         while process.poll() is None:
             peak = max(peak, private_bytes(process))
@@ -84,7 +84,7 @@ def measure(command):
         log.seek(0)
         if process.returncode:
             sys.exit(f"{command} failed:\n{log.read().decode()}")
-    return seconds, peak, durable
+    return seconds, peak, durable, sum(os.times()[2:4]) - used
 
 
 def compare(run, out, repeats, imports):
@@ -109,14 +109,16 @@ def compare(run, out, repeats, imports):
     medians = {name: statistics.median(run[0] for run in runs) for name, runs in results.items()}
     synced = {name: statistics.median(run[2] for run in runs) for name, runs in results.items()}
     print(
-        "\n| Command | Median s | Range | Speed-up | With sync | Speed-up | MiB beyond imports |\n" + "|---" * 7 + "|"
+        "\n| Command | Median s | Range | Speed-up | With sync | Speed-up | CPU s | MiB beyond imports |\n"
+        + "|---" * 8
+        + "|"
     )
     for name, (_, imported, rival) in commands.items():
-        times, peaks, _ = zip(*results[name])
+        times, peaks, _, used = zip(*results[name])
         ratios = [f"{table[rival] / table[name]:.1f}x" if rival else "" for table in (medians, synced)]
         memory = max(0, max(peaks) - imports[imported]) >> 20
         cells = f"{medians[name]:.1f} | {min(times):.1f} to {max(times):.1f} | {ratios[0]} | {synced[name]:.1f}"
-        print(f"| `{name}` | {cells} | {ratios[1]} | {memory} |")
+        print(f"| `{name}` | {cells} | {ratios[1]} | {statistics.median(used):.1f} | {memory} |")
     print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores\n", flush=True)
 
 

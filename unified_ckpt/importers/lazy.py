@@ -169,10 +169,13 @@ class _Held(Elements):
 
 class _Mean(Elements):
     def __init__(self, parts: Sequence[Lazy]) -> None:
-        self.parts, self.dtype = parts, parts[0].dtype
+        self.parts, self.dtype = parts, torch.float32
 
     def read_range(self, start: int, out: torch.Tensor) -> None:
-        out.copy_(sum(part.narrow(0, start, len(out)).read().double() for part in self.parts) / len(self.parts))  # type: ignore[arg-type]
+        out.zero_()
+        for part in self.parts:
+            out += part.narrow(0, start, len(out)).read()
+        out /= len(self.parts)
 
 
 class _Joined(Elements):

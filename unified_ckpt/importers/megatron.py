@@ -67,6 +67,9 @@ def table(known: dict[str, Any]) -> Table:
 
 def read(source: Imported, names: Collection[str]) -> None:
     models = _read_models(source, names)
+    if models is None:
+        source.format, source.files = "deepspeed", []
+        return stock.read(source, names)
     model: dict[str, Any] = next(iter(models.values()), {})
     args = fields(model.get("args"))
     ranks, files = _read_layers(source, names, args)
@@ -85,8 +88,8 @@ def read(source: Imported, names: Collection[str]) -> None:
         source.add(key, tensor.narrow(0, 0, known.get("vocab_size", tensor.shape[0])), *source.catalog.tensors[key][2:])
 
 
-def _read_models(source: Imported, names: Collection[str]) -> Files:
-    """One file for each stage and tensor-parallel rank, with no weights in it. Empty if there are none."""
+def _read_models(source: Imported, names: Collection[str]) -> Files | None:
+    """One file for each stage and tensor-parallel rank. Empty if there are none, and None for another pipeline's."""
     found = sorted(name for name in names if stock.MODEL_FILE.fullmatch(name))
     if not found:
         if any(map(stock.OPTIMIZER_FILE.fullmatch, names)):
@@ -97,7 +100,7 @@ def _read_models(source: Imported, names: Collection[str]) -> Files:
         return {}
     args = fields(source.load(found[0]).get("args"))
     if "tensor_model_parallel_size" not in args:
-        raise _not_megatron(source)
+        return None
     tp, pp = args["tensor_model_parallel_size"], args["pipeline_model_parallel_size"]
     files = [f"mp_rank_{rank:02d}_model_states.pt" for rank in range(tp * pp)]
     tables.refuse_others(source, found, files, f"TP{tp} x PP{pp}")

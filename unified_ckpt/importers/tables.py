@@ -12,7 +12,7 @@ import torch
 from unified_ckpt.errors import CorruptCheckpointError, OptionError, UnsupportedError, some
 from unified_ckpt.importers import lazy
 from unified_ckpt.importers.base import Imported
-from unified_ckpt.importers.lazy import Elements, Lazy
+from unified_ckpt.importers.lazy import Lazy
 from unified_ckpt.importers.state import Named, Weight, publish, same_values
 
 # The section that names the program and keeps what is known of its model. `convert` carries it along.
@@ -139,7 +139,7 @@ def merge(source: Imported, table: Table, ranks: Sequence[Named]) -> Named:
                 return shards[0]
             values = torch.stack([shard.read().float() for shard in shards])
             drifts[label] = (values.amax(0) - values.amin(0)).max().item()
-            return Lazy.over(_Mean(shards), shards[0].shape)
+            return lazy.mean(shards)
 
         first = ranks[0].weights[name]
         weight = tensor(name, [rank.weights[name].tensor for rank in holders])
@@ -166,19 +166,6 @@ def merge(source: Imported, table: Table, ranks: Sequence[Named]) -> Named:
 def chunks(tensor: Lazy, rule: Rule) -> list[Lazy]:
     size = tensor.shape[rule.dim or 0] // rule.blocks
     return [tensor.narrow(rule.dim or 0, number * size, size) for number in range(rule.blocks)]
-
-
-class _Mean(Elements):
-    """Computed as it is read, so that the checksums of all the copies are tested."""
-
-    def __init__(self, copies: Sequence[Lazy]) -> None:
-        self.parts, self.dtype = [copy.reshape((copy.numel,)) for copy in copies], torch.float32
-
-    def read_range(self, start: int, out: torch.Tensor) -> None:
-        out.zero_()
-        for part in self.parts:
-            out += part.narrow(0, start, len(out)).read()
-        out /= len(self.parts)
 
 
 def finish(source: Imported, whole: Named, program: str, sizes: Mapping[str, int], known: dict[str, Any]) -> None:
