@@ -1,8 +1,11 @@
 """Tensor, pipeline and expert parallelism may change on resume."""
 
 import pytest
+import torch
 
-from tests.support.split_jobs import Grid, Hand, assert_resumes
+import unified_ckpt
+from tests.support.ranks import run_ranks
+from tests.support.split_jobs import Grid, Hand, Job, assert_resumes
 from tests.support.split_models import (
     deepseek,
     deepseek_with_a_module_each,
@@ -12,6 +15,7 @@ from tests.support.split_models import (
     tied_llama,
     transposed_mixtral,
 )
+from tests.support.stock import command
 
 
 def fused(qkv_shape):
@@ -39,6 +43,8 @@ CASES = {
     "dtensor-fsdp": (llama, Grid(None, dp=2, tp=2), [Grid(tp=2)]),
     "hand": (Hand(), Grid(tp=2), [Grid(2, tp=4), Grid(0)]),
     "pipeline": (Hand(), Grid(pp=2), [Grid(0, pp=3), Grid(pp=1)]),
+    # The first stage has no vectors, and so one parameter group fewer than the scheduler needs.
+    "pipeline-groups": (Hand(), Grid(0, pp=4), [Grid()]),
     "pipeline-tp": (Hand(layers=4), Grid(pp=4, method="type:Block"), [Grid(tp=2, pp=2)]),
     "moe": (MOE, Grid(2, dp=2, ep=2), [Grid(dp=3, ep=3), Grid(0, ep=1)]),
     "autoep": (mixtral, Grid(2, dp=3, ep=3), [Grid(3, dp=2, ep=2), Grid()]),
@@ -74,3 +80,31 @@ MORE_CASES = {
 )
 def test_resumed_run_matches_the_unbroken_one(tmp_path, make_model, saved, others):
     assert_resumes(tmp_path, make_model, saved, others)
+
+
+@pytest.mark.parametrize("make_model, saved", [(llama, Grid(tp=2)), (mixtral, Grid(2, dp=2, ep=2))], ids=["tp", "ep"])
+def test_diff_and_export_see_the_plain_model(tmp_path, make_model, saved):
+    def save():
+        job = Job(saved, make_model, seed=1)
+        job.train(range(2))
+        job.save(tmp_path / "split")
+        unified_ckpt.gather_optimizer(tmp_path / "live.pt", job.engine)
+        return job.state()
+
+    def save_again():
+        job = Job(Grid(3), make_model, seed=2)
+        job.load(tmp_path / "split")
+        job.save(tmp_path / "plain")
+
+    state = run_ranks(saved.world, save)[0]
+    run_ranks(1, save_again)
+    command("diff", tmp_path / "split", tmp_path / "plain")
+    plain = make_model()
+    plain.save_pretrained(tmp_path / "base")
+    outputs = "--model", tmp_path / "model", "--optimizer", tmp_path / "exported.pt"
+    command("export", tmp_path / "split", *outputs, "--config", tmp_path / "base")
+    assert (tmp_path / "model/config.json").exists()
+    files = [torch.load(tmp_path / name, weights_only=True)["state"] for name in ("live.pt", "exported.pt")]
+    for name, param in type(plain).from_pretrained(tmp_path / "model").named_parameters():
+        assert torch.equal(param, state[f"weight/{name}"])
+        assert all(torch.equal(file[name]["exp_avg"], state[f"exp_avg/{name}"]) for file in files)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -89,12 +90,19 @@ def test_setups_that_hide_their_splits_are_refused(tmp_path):
 
         config = Layout(1, 0, config=ON).ds_config()
         staged = error_of(deepspeed.initialize, model=nn.Linear(2, 2), mpu=Staged(2), config=config)
+        specs = [LayerSpec(nn.Linear, 2, 2) for _ in range(4)]
+        dual = DualPipeVModule(specs, num_stages=2, loss_fn=nn.MSELoss(), partition_method="uniform")
+        config["gradient_accumulation_steps"] = 4
+        optimizer = torch.optim.AdamW(dual.parameters())
+        dual = error_of(deepspeed.initialize, model=dual, optimizer=optimizer, config=config)
         no_group = error_of(unified_ckpt.save, tmp_path, split_models.Stack(Mpu(2)))
         model = parallelize_module(nn.Linear(2, 2), init_device_mesh("cpu", (2,)), ColwiseParallel())
         _pre_dp_module_transform(model)
-        return staged, no_group, error_of(unified_ckpt.save, tmp_path, model)
+        return staged, dual, no_group, error_of(unified_ckpt.save, tmp_path, model)
 
-    for (kind, message), cause in zip(run_ranks(2, work)[0], ["outside a PipelineModule", "group=", "DDP hides"]):
+    for (kind, message), cause in zip(
+        run_ranks(2, work)[0], ["outside a PipelineModule", "DualPipeV", "group=", "DDP hides"]
+    ):
         assert kind is UnsupportedError and cause in message
     assert not list(tmp_path.iterdir())
 

@@ -127,6 +127,7 @@ def test_the_state_is_never_all_in_memory(tmp_path):
 
     state_bytes = 40 * 1031 * 1031 * 12
     growth = run_ranks(1, work)[0]
+    print(f"State: {state_bytes >> 20} MiB. Growth in a save and a load: {[size >> 20 for size in growth]} MiB.")
     assert max(growth) < state_bytes / 3
 
 

@@ -52,6 +52,7 @@ class Hand:
 
     layers: int = 2
     experts: int = 0
+    pad: bool = True
     # Stage 3 wants the same parameters on all ranks.
     out_bias: bool = True
     rules: dict = field(default_factory=lambda: split_models.RULES)
@@ -64,14 +65,15 @@ class Hand:
 
     def split(self, whole, grid):
         mpu, sizes = split_models.Mpu(grid.tp), {"layers": self.layers, "experts": self.experts, "ep": grid.ep or 1}
-        sizes["out_bias"] = self.out_bias
+        sizes |= {"out_bias": self.out_bias, "pad": self.pad}
         if self.experts and grid.tp > 1:  # MoE gathers tokens into a shape that only NCCL takes
             stock = deepspeed.comm.all_gather_into_tensor
             deepspeed.comm.all_gather_into_tensor = lambda out, x, **rest: stock(out.view(-1), x.view(-1), **rest)
         model = (
             split_models.pipeline(mpu, grid.pp, grid.method, **sizes) if grid.pp else split_models.Stack(mpu, **sizes)
         )
-        split_models.take_shares(model, whole, mpu, grid.ep or 1)
+        together = grid.world // sizes["ep"] if grid.config.get("use_data_before_expert_parallelism") else 1
+        split_models.take_shares(model, whole, mpu, dist.get_rank() // together % sizes["ep"])
         unified_ckpt.declare_splits(model, self.rules, group=mpu.group if grid.stage is None else None)
         return model, mpu if grid.tp > 1 and not grid.pp else None
 

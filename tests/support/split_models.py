@@ -158,11 +158,11 @@ class Stack(nn.Module):
         return {"loss": cross_entropy(embed.logits(x), labels)}
 
 
-def pipeline(mpu, stages, method="uniform", layers=2, **experts):
+def pipeline(mpu, stages, method="uniform", layers=2, pad=True, **experts):
     specs = [
-        TiedLayerSpec("embed", Embed, mpu),
+        TiedLayerSpec("embed", Embed, mpu, pad),
         *(LayerSpec(Block, mpu, **experts) for _ in range(layers)),
-        TiedLayerSpec("embed", Embed, mpu, forward_fn=Embed.logits),
+        TiedLayerSpec("embed", Embed, mpu, pad, forward_fn=Embed.logits),
     ]
     deepspeed.init_distributed("gloo")
     topology = PipeModelDataParallelTopology(stages, mpu.size, dist.get_world_size() // stages // mpu.size)
@@ -170,14 +170,14 @@ def pipeline(mpu, stages, method="uniform", layers=2, **experts):
 
 
 @torch.no_grad()
-def take_shares(model, whole, mpu, ep=1):
+def take_shares(model, whole, mpu, ep_rank):
     """Give a hand-split model its part of the unsplit model's weights."""
     values = dict(whole.named_parameters())
     for name, param in model.named_parameters():
         if ".deepspeed_experts." in name:
             experts, rest = name.split(".deepspeed_experts.")
             count = len(model.get_submodule(experts).deepspeed_experts)
-            name = f"{experts}.deepspeed_experts.{dist.get_rank() % ep * count + int(rest[0])}{rest[1:]}"
+            name = f"{experts}.deepspeed_experts.{ep_rank * count + int(rest[0])}{rest[1:]}"
         value = values[name]
         if "embed" in name:
             value = functional.pad(value, (0, 0, 0, len(param) * mpu.size - VOCABULARY), value=9).chunk(mpu.size)[
