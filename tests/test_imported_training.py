@@ -75,6 +75,18 @@ def test_epochs_count_from_the_conversion_and_a_fresh_optimizer_is_announced(tmp
         assert f"exp_avg/{name}" not in run.states["start"] and run.states["end"][f"step/{name}"] == 6
 
 
+@pytest.mark.slow
+def test_deepspeeds_own_optimizer_and_schedule_continue_too(tmp_path):
+    warmup = {"warmup_min_lr": 0, "warmup_max_lr": 3e-3, "warmup_num_steps": 10, "warmup_type": "linear"}
+    config = {"optimizer": {"type": "AdamW", "params": {}}, "scheduler": {"type": "WarmupLR", "params": warmup}}
+    settings = converted(INTERNLM, tmp_path / "converted") | {"max_steps": 5, "warmup_steps": 10, "ds_extra": config}
+    run = run_trainer(2, tmp_path / "run", "zero2", resume=str(tmp_path / "converted"), **settings)
+    fresh = run_trainer(2, tmp_path / "fresh", "zero2", **settings)
+    assert run.rates == {step: fresh.rates[step] for step in (4, 5)}
+    for name, moment in as_llama(expected(INTERNLM)["exp_avg"]).items():
+        assert torch.equal(run.states["start"][f"exp_avg/{name}"], moment) and run.states["end"][f"step/{name}"] == 5
+
+
 def test_trainer_says_how_to_convert_the_original_files(tmp_path):
     with pytest.raises(AssertionError, match=r"MismatchError: .* --names transformers"):
         run_trainer(1, tmp_path, resume=str(BLOOM))

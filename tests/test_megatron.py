@@ -226,6 +226,22 @@ def test_tensors_whose_split_is_not_known_are_refused(tmp_path):
     assert "how 3.gate.weight is split" in command("inspect", write_megatron(tmp_path / "new", extra, 2), code=5)
 
 
+def test_other_pipelines_are_not_taken_for_bloom(tmp_path):
+    folder = write_megatron(tmp_path / "run", MODEL, keep="layers")
+    for old, new in ((3, 2), (4, 3), (5, 4), (7, 5)):
+        (folder / f"layer_0{old}-model_00-model_states.pt").rename(folder / f"layer_0{new}-model_00-model_states.pt")
+    assert "Microsoft's fork" in command("inspect", folder, code=5)
+    for file in folder.iterdir():
+        torch.save({"weight": torch.ones(2)}, file)
+    assert "not by Megatron-DeepSpeed's GPT model" in command("inspect", folder, code=5)
+
+
+def test_optimizer_state_inside_the_model_files_is_not_dropped_unasked(tmp_path):
+    folder = write_megatron(tmp_path / "run", MODEL, keep="weights", fp16=True, inner={"fp32_groups_flat": []})
+    assert "--allow-no-optimizer" in command("convert", folder, tmp_path / "out", code=5)
+    command("convert", folder, tmp_path / "out", "--allow-no-optimizer")
+
+
 def test_no_pickled_class_is_run(tmp_path):
     class Hook:
         def __reduce__(self):

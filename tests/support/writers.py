@@ -78,10 +78,12 @@ def write_megatron(
         form = {"num_layers": len(homes) - 2, "hidden_size": hidden, "num_attention_heads": heads}
         rest = {"layernorm_epsilon": 1e-5, "hidden_dropout": 0.0, "attention_dropout": 0.0}
         rest["position_embedding_type"] = position[args.pop("position", "alibi")]
+        inner = args.pop("inner", None)
         common = {
-            **{"module": None, "optimizer": None, "dp_world_size": dp, "mp_world_size": tp * pp, "ds_config": {}},
+            **{"module": None, "dp_world_size": dp, "mp_world_size": tp * pp, "ds_config": {}},
             **{"iteration": step, "global_steps": step, "global_samples": 4 * step, "skipped_steps": 0},
             "args": argparse.Namespace(**sizes | form | rest | args),
+            "optimizer": inner,
             "lr_scheduler": {"max_lr": 0.03, "num_steps": 4 * step},
             **({"checkpoint_info": {"original_vocab_size": vocab, "padded_vocab_size": rows}} if vocab else {}),
         }

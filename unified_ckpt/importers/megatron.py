@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from unified_ckpt.errors import CorruptCheckpointError, OptionError, UnsupportedError
+from unified_ckpt.errors import CorruptCheckpointError, OptionError, UnsupportedError, some
 from unified_ckpt.fragment import MOMENT, Catalog, Key
 from unified_ckpt.importers import lazy, stock, tables, zero
 from unified_ckpt.importers.base import Imported
@@ -130,6 +130,8 @@ def _read_layers(source: Imported, names: Collection[str], args: dict[str, Any])
     blocks = {name: layer for name, layer in saved.items() if "self_attention.dense.weight" in layer}
     if not blocks and not args:
         raise _not_megatron(source)
+    if any(found[name][0] < FIRST_BLOCK for name in blocks):
+        raise UnsupportedError(f"{source.path} numbers its layers as Microsoft's fork does, not as BigScience's.")
     if args:
         tp, count = args["tensor_model_parallel_size"], args["num_layers"]
     else:
@@ -161,6 +163,8 @@ def _read_optimizers(
     """Put masters and state into `ranks`, and return the groups."""
     found = sorted(name for name in names if stock.OPTIMIZER_FILE.fullmatch(name))
     if not found:
+        if models and models[0].get("optimizer"):
+            source.lacks_optimizer = "It is in the model files, as fp16 without ZeRO saves it, and has no names there."
         return None
     prefix, dp = "bf16_" * found[0].startswith("bf16_"), models[0]["dp_world_size"]
     grid = [
@@ -196,6 +200,8 @@ def _read_optimizers(
         rank.weights |= {name: stage.weights[name] for name in own}
         rank.state |= {name: stage.state[name] for name in own}
         stages.append(stage.groups or [])
+    if idle := [n for rank in ranks for n, w in rank.weights.items() if w.role != "buffer" and n not in rank.state]:
+        raise CorruptCheckpointError(f"{source.path} mixes files from different saves: no stage trained {some(idle)}.")
     source.require_same("the optimizer's step", steps)
     tables.check_masters(source, pairs)
     return tables.joined_groups(stages)
