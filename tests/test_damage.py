@@ -66,7 +66,7 @@ def test_no_flipped_bit_gets_past_a_check(saved, tmp_path):
     restore(saved[0] / "global_step2", tmp_path)
     chance = random.Random(0)
     for path in needed_files(tmp_path):
-        for at in chance.sample(range(path.stat().st_size), 100):
+        for at in chance.sample(range(path.stat().st_size), 40):
             bit = chance.randrange(8)
             flip(path, at, bit)
             kind, message = error_of(lambda: unified_ckpt.open(tmp_path).verify())

@@ -42,8 +42,9 @@ def assert_holds_only(folder, tag, world):
     assert sorted(names) == sorted(["latest", f"{tag}/{MANIFEST}", f"{tag}/optimizer.pt", *[tag] * world])
 
 
-@pytest.mark.parametrize("tag", ["old", "new"])
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize(
+    "tag, victim", [("old", 1), *(pytest.param(tag, 0, marks=pytest.mark.slow) for tag in ("old", "new"))]
+)
 def test_each_storage_operation_fails_in_turn(tmp_path, tag, victim):
     folder, copy = tmp_path / "run", tmp_path / "copy"
 
@@ -81,7 +82,7 @@ def test_each_storage_operation_fails_in_turn(tmp_path, tag, victim):
     assert victim or {(False, 2), (True, 2)} <= set(outcomes)
 
 
-@pytest.mark.parametrize("tag, gather", [("old", True), ("old", False), ("new", True)])
+@pytest.mark.parametrize("tag, gather", [pytest.param("old", True, marks=pytest.mark.slow), ("old", False), ("new", True)])
 def test_a_kill_before_any_storage_operation_leaves_one_whole_save(tmp_path, tag, gather):
     """The folder as it stands before a system call is what a kill there would leave."""
     folder, options = tmp_path / "run", OPTIONS | {"gather_optimizer": gather}

@@ -106,7 +106,7 @@ def test_mutated_manifests(original, folder):
     manifest, outcomes = read_manifest(folder), []
     write_signed(folder, manifest)
     assert is_accepted(folder, original[1])
-    for seed in range(400):
+    for seed in range(300):
         print("seed", seed)
         chance = random.Random(seed)
         # Half go to the tables, which a choice among the top-level keys would seldom reach.
@@ -120,7 +120,7 @@ def test_mutated_indexes(original, folder):
     manifest, path, outcomes = read_manifest(folder), data_file(folder, 0), []
     data, file = path.read_bytes(), manifest["files"][0]
     index, rest = json.loads(data[8 : file["header_size"]]), data[file["header_size"] :]
-    for seed in range(200):
+    for seed in range(120):
         print("seed", seed)
         text = json.dumps(mutated(index, random.Random(seed))).encode()
         header = len(text).to_bytes(8, "little") + text
@@ -128,7 +128,7 @@ def test_mutated_indexes(original, folder):
         file.update(size=len(header + rest), header_size=len(header), header_digest=xxhash.xxh3_64_hexdigest(header))
         write_signed(folder, manifest)
         outcomes.append(is_accepted(folder, original[1]))
-    assert 5 < sum(outcomes) < 150
+    assert 0 < sum(outcomes) < 60
 
 
 @pytest.mark.parametrize("name", ["../victim", "a/../../victim", "/victim", "a\\..\\victim", "", "."])

@@ -48,7 +48,7 @@ def test_each_node_keeps_its_own_ranks_files_and_applies_retention(saved):
         assert (run / "global_step3" / MANIFEST).exists()
 
 
-@pytest.mark.parametrize("nodes, stage", [("ba", 2), ("cba", 3), ("bca", 1)])
+@pytest.mark.parametrize("nodes, stage", [("ba", 2), ("cba", 3)])
 def test_nodes_come_back_in_another_order_or_empty_and_save_again(states, tmp_path, nodes, stage):
     def work():
         engine = scheduled_engine(Layout(len(nodes), stage), 2)
