@@ -82,7 +82,9 @@ def test_each_storage_operation_fails_in_turn(tmp_path, tag, victim):
     assert victim or {(False, 2), (True, 2)} <= set(outcomes)
 
 
-@pytest.mark.parametrize("tag, gather", [pytest.param("old", True, marks=pytest.mark.slow), ("old", False), ("new", True)])
+@pytest.mark.parametrize(
+    "tag, gather", [pytest.param("old", True, marks=pytest.mark.slow), ("old", False), ("new", True)]
+)
 def test_a_kill_before_any_storage_operation_leaves_one_whole_save(tmp_path, tag, gather):
     """The folder as it stands before a system call is what a kill there would leave."""
     folder, options = tmp_path / "run", OPTIONS | {"gather_optimizer": gather}
