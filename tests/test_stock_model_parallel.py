@@ -27,7 +27,7 @@ PATTERNS = {
     "universal_checkpoint_version": 0.2,
     "original_vocab_size": VOCABULARY,
     "vocabulary_parameter_patterns": [r".*embed\.weight"],
-    "tp_replicated_parameter_patterns": [r".*norm\.weight", r".*down\.bias"],
+    "tp_replicated_parameter_patterns": [r".*norm\.weight", r".*(out|down)\.bias"],
     "parameter_to_average_patterns": [r".*norm\.bias"],
     "parameter_with_row_parallelism_patterns": [r".*(out|down)\.weight"],
     "parameter_with_2_sub_params_cat_dim_0": [r".*gate_up\."],
@@ -45,8 +45,10 @@ CASES = {
 }
 MORE_CASES = {
     "autotp-z3-tied": (tied_llama, Grid(3, dp=2, tp=2), Grid(0)),
+    "autotp-idle-ranks": (llama, Grid(tp=5), Grid()),
     "autotp-z0-fused": (phi3, Grid(0, tp=2, tp_config=FUSED_3D), Grid()),
     "patterns-pipeline": (HAND, Grid(tp=2, pp=2), Grid(2)),
+    "patterns-one-bias": (Hand(), Grid(tp=2), Grid()),
     "pipeline-bf16": (Hand(), Grid(dp=2, pp=2, precision="bf16"), Grid(2, precision="bf16")),
     "moe-dp": (MOE, Grid(dp=4, ep=2), Grid(ep=1)),
     "moe-pipeline": (Hand(experts=6), Grid(dp=2, pp=2, ep=2), Grid(ep=1)),
@@ -69,7 +71,7 @@ def stock_save(grid, make_model, folder, info=None):
     + [pytest.param(*case, id=name, marks=pytest.mark.slow) for name, case in MORE_CASES.items()],
 )
 def test_a_stock_checkpoint_resumes_on_another_split(make_model, saved, resumed, tmp_path):
-    info = PATTERNS if make_model is HAND else None
+    info = PATTERNS if isinstance(make_model, Hand) and saved.tp > 1 else None
     unbroken = run_ranks(saved.world, lambda: stock_save(saved, make_model, tmp_path, info).carry_on())[0]
 
     def work():

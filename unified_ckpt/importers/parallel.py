@@ -99,6 +99,9 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
     whole = replace(shards[0], weights={}, state={})
     described = any(key.endswith("_patterns") or key == "affine_map" for key in info)
     odd = [name for shard in shards for name in shard.weights.keys() ^ shards[0].weights.keys()]
+    # A row-parallel bias may be on the first rank alone.
+    replicated = info.get("tp_replicated_parameter_patterns") or ()
+    odd = [name for name in odd if name not in shards[0].weights or not any(re.match(p, name) for p in replicated)]
     if odd or not described:
         raise UnsupportedError(
             f"{source.path} was saved with tensor parallelism, and does not say how "
@@ -107,14 +110,16 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
         )
     drifted = []
     for name, weight in shards[0].weights.items():
-        copies = [shard.weights[name].tensor for shard in shards]
+        holders = [shard for shard in shards if name in shard.weights]
+        copies = [shard.weights[name].tensor for shard in holders]
         same = all(same_values(copy, copies[0], _SAMPLE, False) for copy in copies[1:])
         tensor = copies[0] if weight.role == "buffer" and same else _joined(source, name, copies, info)
         drifted += [name] if tensor.shape == copies[0].shape and not same and all(c.numel for c in copies) else []
         whole.weights[name] = weight._replace(tensor=tensor)
         for slot, value in shards[0].state.get(name, {}).items():
             split = isinstance(value, Lazy) and slot != "step" and value.shape == copies[0].shape
-            parts = [shard.state[name][slot] for shard in shards]
+            # With more ranks than heads, some shares are empty, and those are in no optimizer.
+            parts = [shard.state[name][slot] if copy.numel else copy for shard, copy in zip(holders, copies)]
             whole.state.setdefault(name, {})[slot] = _joined(source, name, parts, info) if split else value
     if drifted:
         source.note(f"The tensor-parallel ranks' copies of {some(drifted)} differ, and are made one.")
