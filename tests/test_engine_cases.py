@@ -25,6 +25,7 @@ from tests.support.engines import (
     save_run,
     train,
 )
+from tests.support.memory import extra_memory
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.plain import following, train_plain
 from tests.support.ranks import error_of, logged, run_ranks
@@ -468,3 +469,16 @@ def test_ulysses_resumes_without_sequence_parallelism_and_back(tmp_path):
     state, losses = run_ranks(2, saving)[0]
     assert_same_state(run_ranks(3, plain)[0], state)
     assert run_ranks(2, back)[0] == losses
+
+
+def test_a_resume_under_cpu_offload_needs_only_the_staging_buffers(tmp_path):
+    def large():
+        return models.llama(hidden_size=1024, intermediate_size=7001)
+
+    def work(stage, saving):
+        engine = make_engine(Layout(2, stage, zero=OFFLOAD | {"reduce_bucket_size": 10**7}), large, seed=stage)
+        train(engine, [0])
+        return extra_memory(engine.save_unified if saving else engine.load_unified, tmp_path)
+
+    # Each rank has 150 MiB of masters and moments.
+    assert max(run_ranks(2, work, 3, True) + run_ranks(2, work, 2, False)) < 64

@@ -37,10 +37,9 @@ def applied(trainer: Any, batch: Batch) -> Iterator[None]:
     before = args.per_device_train_batch_size, args.gradient_accumulation_steps, trainer._train_batch_size
     args.per_device_train_batch_size, args.gradient_accumulation_steps = batch[:2]
     trainer._train_batch_size = args.train_batch_size
-    if trainer.is_deepspeed_enabled:
-        plugin = trainer.accelerator.state.deepspeed_plugin
-        values = batch.per_device, batch.accumulation, batch.per_device * batch.accumulation * args.world_size
-        plugin.deepspeed_config.update(zip(_DEEPSPEED_KEYS, values))
+    plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
+    if plugin:
+        _tell_deepspeed(plugin, args)
         # Numbers written into the config were right for the layout that saved.
         found = getattr(plugin.hf_ds_config, "mismatches", [])
         found[:] = [line for line in found if not line.startswith(tuple(f"- ds {key}=" for key in _DEEPSPEED_KEYS))]
@@ -48,3 +47,10 @@ def applied(trainer: Any, batch: Batch) -> Iterator[None]:
         yield
     finally:
         args.per_device_train_batch_size, args.gradient_accumulation_steps, trainer._train_batch_size = before
+        if plugin:
+            _tell_deepspeed(plugin, args)
+
+
+def _tell_deepspeed(plugin: Any, args: Any) -> None:
+    size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    plugin.deepspeed_config.update(zip(_DEEPSPEED_KEYS, (size, accumulation, size * accumulation * args.world_size)))
