@@ -41,6 +41,7 @@ def test_help_imports_nothing_heavy():
     assert not any(f" {name}\n" in result.stderr for name in ("torch", "numpy"))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_deepspeed_is_never_imported(tmp_path):
     script = "import atexit, sys, unified_ckpt.cli as c; atexit.register(lambda: print(*sys.modules)); c.main()"
     ours, theirs = pty.openpty()
@@ -235,6 +236,7 @@ def test_stock_deepspeed_resumes_from_our_universal_output(make, saved, resumed,
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_the_output_of_ds_to_universal_resumes_with_its_frozen_weights(stage, tmp_path):
     unbroken = stock_run(Layout(2, stage), tmp_path / "run", models.frozen)
     folders = {"input_folder": str(tmp_path / "run/global_step3"), "output_folder": str(tmp_path / "out/u")}

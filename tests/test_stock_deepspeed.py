@@ -82,6 +82,7 @@ def test_a_stock_checkpoint_resumes_on_another_layout(saved, resumed, make_model
 
 
 @pytest.mark.parametrize("layout", [Layout(2, 2, "fp16", ROUND_ROBIN), Layout(2, 3, "bf16")], ids=str)
+@pytest.mark.slow
 def test_the_same_layout_goes_on_exactly_directly_and_converted(layout, tmp_path):
     unbroken = stock_run(layout, tmp_path / "stock")
     command("convert", tmp_path / "stock", tmp_path / "converted")
@@ -173,6 +174,7 @@ def test_load_checkpoint_reads_a_path_with_brackets_where_the_stock_loader_canno
     assert run_ranks(2, lambda: make_engine(Layout(2, 2)).load_checkpoint(folder)[1]["epoch"]) == [7, 7]
 
 
+@pytest.mark.slow
 def test_state_that_is_not_elementwise_loads_on_its_own_layout_only(tmp_path):
     layout = Layout(2, 2, optimizer=partial(torch.optim.Adafactor, lr=1e-2), config={"unified_checkpoint": False})
     unbroken = stock_run(layout, tmp_path)
@@ -194,6 +196,7 @@ def test_nvme_swap_files_are_refused_by_name(scheduled, tmp_path):
     assert "NVMe" in command("inspect", tmp_path / "run", code=5)
 
 
+@pytest.mark.slow
 def test_muons_momenta_are_found_although_they_are_not_cut_like_the_masters(tmp_path):
     layout = Layout(3, 2, config={"optimizer": {"type": "Muon", "params": {"lr": 1e-2, "torch_adam": True}}})
     unbroken = stock_run(layout, tmp_path, models.llama, groups=lambda model: [{"params": list(model.parameters())}])
@@ -231,6 +234,7 @@ def test_stage_0_names_come_from_the_live_job_where_the_files_leave_doubt(tmp_pa
     assert_continues(resume_run(Layout(2, 3), tmp_path / "run", Twins), unbroken, 1e-5)
 
 
+@pytest.mark.slow
 def test_stage_3_buffers_stay_with_their_ranks(tmp_path):
     def work(load):
         engine = make_engine(Layout(2, 3), seed=int(load))

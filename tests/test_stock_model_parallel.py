@@ -8,7 +8,7 @@ import unified_ckpt
 from tests.support.engines import assert_continues
 from tests.support.models import VOCABULARY
 from tests.support.oracle import assert_same_state
-from tests.support.ranks import run_ranks
+from tests.support.ranks import error_of, run_ranks
 from tests.support.split_jobs import FP32, HALF, Grid, Hand, Job
 from tests.support.split_models import (
     QKV,
@@ -92,6 +92,7 @@ def test_a_stock_checkpoint_resumes_on_another_split(make_model, saved, resumed,
 @pytest.mark.parametrize(
     "grid, said", [(Grid(tp=2), "does not say how"), (Grid(0, pp=2), "pipeline at ZeRO stage 0")], ids=str
 )
+@pytest.mark.slow
 def test_files_that_do_not_say_how_they_are_split_are_refused_and_left_to_deepspeed(grid, said, tmp_path):
     def work():
         unbroken = stock_save(grid, HAND, tmp_path).train([3])
@@ -102,3 +103,18 @@ def test_files_that_do_not_say_how_they_are_split_are_refused_and_left_to_deepsp
     run_ranks(2, work)
     with pytest.raises(unified_ckpt.UnsupportedError, match=said):
         unified_ckpt.open(tmp_path)
+
+
+@pytest.mark.slow
+def test_experts_at_stage_0_keep_their_state_on_their_layout_and_never_get_anothers(tmp_path):
+    grid = Grid(0, dp=2, ep=2, config={"unified_checkpoint": True})
+
+    def work():
+        unbroken = stock_save(replace(grid, config={}), MOE, tmp_path)
+        job = Job(grid, MOE, seed=2)
+        kind, message = error_of(job.engine.load_unified, tmp_path)
+        assert kind is unified_ckpt.MismatchError and "state of experts" in message
+        job.engine.load_checkpoint(tmp_path)
+        assert job.train([3, 4]) == unbroken.train([3, 4])
+
+    run_ranks(2, work)

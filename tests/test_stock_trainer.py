@@ -55,12 +55,14 @@ def test_a_stock_trainer_run_resumes_anywhere(saved, settings, resumed, make_mod
         assert_same_state(opened_state(checkpoint), unbroken.states[3], skip=["live/"])
 
 
+@pytest.mark.slow
 def test_with_the_flag_off_a_zero_run_goes_on_without_deepspeed(tmp_path):
     unbroken = run_trainer(2, tmp_path / "run", "zero2", **STOCK)
     (tmp_path / "run/checkpoint-3/latest").unlink()
     assert_same_run(resumed_copy(tmp_path, 3, 2, "ddp", **STOCK), unbroken, 3)
 
 
+@pytest.mark.slow
 def test_dropout_goes_on_exactly_from_a_converted_checkpoint(tmp_path):
     make = partial(models.llama, attention_dropout=0.3)
     unbroken = run_trainer(2, tmp_path / "stock", "ddp", make_model=make, **STOCK)

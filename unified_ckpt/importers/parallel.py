@@ -113,7 +113,7 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
         holders = [shard for shard in shards if name in shard.weights]
         copies = [shard.weights[name].tensor for shard in holders]
         same = all(same_values(copy, copies[0], _SAMPLE, False) for copy in copies[1:])
-        tensor = copies[0] if weight.role == "buffer" and same else _joined(source, name, copies, info)
+        tensor = copies[0] if weight.role == "buffer" else _joined(source, name, copies, info)
         drifted += [name] if tensor.shape == copies[0].shape and not same and all(c.numel for c in copies) else []
         whole.weights[name] = weight._replace(tensor=tensor)
         for slot, value in shards[0].state.get(name, {}).items():

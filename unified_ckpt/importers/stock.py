@@ -50,14 +50,15 @@ def read(source: Imported, names: Collection[str]) -> None:
     wrapper = next(iter(wrappers[0].values()), model.get("optimizer") or {})
     stage = zero.stage_of(wrapper) if wrappers[0] else 0 if wrapper else None
     source.sections |= zero.loss_scale(wrapper)
-    if any(name.startswith("expp_rank") for name in names) and not wrappers[0]:
+    numbered = stage == 0 and not model.get("num_experts")
+    if stage == 0 and not numbered:
         source.lacks_optimizer = "Stage 0 saves the state of experts by number, in an order that the files do not give."
 
     def read_rank(rank: int, job: Adapter | None) -> Named:
         named, own = module_of(source, by_rank[rank]), by_rank[rank][0]
         if wrappers[rank]:
             (zero.read_stage3 if stage == 3 else zero.read_stage12)(source, named, own, wrappers[rank])
-        elif stage == 0 and not zero.read_stage0(source, named, own["optimizer"], job.group_names() if job else None):
+        elif numbered and not zero.read_stage0(source, named, own["optimizer"], job.group_names() if job else None):
             source.lacks_optimizer = _UNNAMED
         if own.get("lr_scheduler") and stages > 1 and named.groups:
             examples = [next(iter(group["params"]), None) for group in named.groups]
@@ -67,7 +68,7 @@ def read(source: Imported, names: Collection[str]) -> None:
         return named
 
     def settle(job: Adapter | None) -> None:
-        source.lacks_optimizer = None if stage == 0 else source.lacks_optimizer
+        source.lacks_optimizer = None if numbered else source.lacks_optimizer
         parts = [[read_rank(rank, job) for rank in range(shard, len(by_rank), shards)] for shard in range(shards)]
         buffers = {name for models in by_rank for name in models[0].get("buffer_names") or ()}
         joined = [parallel.join_stages(source, part, buffers) if model.get("layered") else part[0] for part in parts]
@@ -85,7 +86,7 @@ def read(source: Imported, names: Collection[str]) -> None:
     sizes = {"TP": shards, "PP": stages, "EP": autoep[0]["ep_size"] if autoep else experts}
     if label := " ".join(f"{kind}{size}" for kind, size in sizes.items() if size > 1):
         source.catalog.layout["model_parallel"] = label
-    if stage == 0 or autoep:
+    if numbered or autoep:
         source.settle = lambda job: settle(job) if job else None
 
 

@@ -137,6 +137,8 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
             raise UnsupportedError(f"custom_load_fn needs a stock state dict, and {source.path} holds none.")
         if served and request.optimizer and source.optimizer:
             refuse_cut_state(source.optimizer)
+        if served and source.lacks_optimizer and not engine.zero_optimization():
+            raise UnsupportedError(source.lacks_optimizer)
         loaded = load(team, EngineJob(engine), source, request)
         return loaded.path, loaded.client_state
 

@@ -35,12 +35,13 @@ def serves(engine: Any, root: Store, tag: str | None, folder: Store, request: Re
         return False
     try:
         file = min(name for name in names if stock.MODEL_FILE.fullmatch(name))
-        return _same_layout(engine, read_torch(File(folder, file)), file.startswith("zero_"), request)
+        experts = [name for name in names if name.startswith("expp_rank") and "_mp_rank_00_" in name]
+        return _same_layout(engine, read_torch(File(folder, file)), file.startswith("zero_"), experts, request)
     except (CheckpointError, ValueError, KeyError):
         return True  # another checkpoint engine may have written it
 
 
-def _same_layout(engine: Any, model: dict[str, Any], stage3: bool, request: Request) -> bool:
+def _same_layout(engine: Any, model: dict[str, Any], stage3: bool, expert_files: list[str], request: Request) -> bool:
     stage = engine.zero_optimization_stage()
     if stage3 != (stage == 3):
         return False
@@ -50,6 +51,8 @@ def _same_layout(engine: Any, model: dict[str, Any], stage3: bool, request: Requ
         return False
     if stage and model["dp_world_size"] != engine.seq_dp_world_size:
         return False
+    if not stage and engine.has_moe_layers:
+        return len(expert_files) == max(getattr(module, "ep_size", 1) for module in engine.module.modules())
     if stage and (engine.has_moe_layers or engine.pipeline_parallelism):
         # The first rank holds other layers or experts if those are cut differently.
         live = {n: getattr(p, "ds_shape", p.shape) for n, p in engine.module.named_parameters() if p.requires_grad}
