@@ -38,9 +38,7 @@ CASES = {
     "autotp": (llama, Grid(tp=2), [Grid(tp=3), Grid(0, tp=4), Grid(2)]),
     "autotp-dp": (llama, Grid(2, dp=2, tp=2), [Grid(3, dp=3)]),
     "autotp-fused": (phi3, Grid(tp=2, tp_config=FUSED), [Grid(tp=4, tp_config=FUSED_3D), Grid()]),
-    "autotp-tied": (tied_llama, Grid(3, tp=2), [Grid(0)]),
     "dtensor": (llama, Grid(None, tp=2), [Grid(2, dp=3)]),
-    "dtensor-fsdp": (llama, Grid(None, dp=2, tp=2), [Grid(tp=2)]),
     "hand": (Hand(), Grid(tp=2), [Grid(2, tp=4), Grid(0)]),
     "pipeline": (Hand(), Grid(pp=2), [Grid(0, pp=3), Grid(pp=1)]),
     # The first stage has no vectors, and so one parameter group fewer than the scheduler needs.
@@ -51,6 +49,8 @@ CASES = {
     "autoep-from-none": (mixtral, Grid(None), [Grid(0, dp=2, ep=2)]),
 }
 MORE_CASES = {
+    "autotp-tied": (tied_llama, Grid(3, tp=2), [Grid(0)]),
+    "dtensor-fsdp": (llama, Grid(None, dp=2, tp=2), [Grid(tp=2)]),
     "autotp-from-none": (llama, Grid(3, dp=2), [Grid(3, dp=2, tp=2), Grid(None, dp=3, tp=2)]),
     "autotp-bf16": (llama, Grid(3, dp=2, tp=2, precision="bf16"), [Grid(2, tp=3, precision="bf16")]),
     "autotp-idle-ranks": (llama, Grid(tp=5), [Grid(0, tp=5), Grid()]),

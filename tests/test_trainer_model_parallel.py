@@ -22,6 +22,7 @@ def layer_kinds(trainer):
     return {type(module).__name__ for module in trainer.model.modules()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_model, saved, others",
     [
