@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import common
+import deepspeed
 import yaml
 from transformers import (
     AutoModelForCausalLM,
@@ -50,6 +51,9 @@ def main() -> None:
     task, args = HfArgumentParser([Task, TrainingArguments]).parse_args_into_dataclasses(flags + sys.argv[2:])
     text = Path(task.text).read_text(encoding="utf-8") if task.text else common.python_reference()
     set_seed(args.seed)
+    if args.deepspeed:
+        # ZeRO-3 shards a model as it is loaded. On a CPU, nothing else has told DeepSpeed of the other ranks by then.
+        deepspeed.init_distributed()
     if task.model == "tiny":
         model, tokenizer, tokens = common.tiny_llama(), None, list(text.encode())
     else:
