@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.utils import ProjectConfiguration
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_linear_schedule_with_warmup
 
 import unified_ckpt
@@ -27,6 +28,7 @@ class Epochs:
 
 SCHEDULES = {
     "steps times processes": lambda optimizer, world: get_linear_schedule_with_warmup(optimizer, 2 * world, 9 * world),
+    "fixed": lambda optimizer, world: LambdaLR(optimizer, lambda tick: 1 / (1 + tick)),
     "stateful": lambda optimizer, world: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9 * world),
 }
 
@@ -80,16 +82,35 @@ def test_a_run_moves_twice_with_its_schedule(tmp_path, schedule):
     assert sorted(os.listdir(tmp_path / "3"))[-1] == "unified_manifest.json"
 
 
-def test_a_schedule_that_counts_batches_keeps_its_position(tmp_path):
-    SCHEDULES["batches"] = lambda optimizer, world: get_linear_schedule_with_warmup(optimizer, 0, 40)
-
+def test_a_schedule_that_counts_batches_keeps_its_position_and_accumulation_starts_afresh(tmp_path):
     def work(resume):
-        job = prepared("ddp", 1, "batches")
-        job[0].load_state(tmp_path) if resume else (train(*job, range(3)), job[0].save_state(tmp_path))
-        return job[3].scheduler.last_epoch
+        # Flat where it is saved, so that the learning rate does not tell the position.
+        SCHEDULES["batches"] = lambda optimizer, world: LambdaLR(optimizer, lambda tick: min(1, (40 - tick) / 10))
+        accelerator, model, optimizer, scheduler = prepared(
+            "ddp", 1, "batches", gradient_accumulation_steps=2 + 2 * resume
+        )
+        accelerator.prepare(torch.utils.data.DataLoader(range(64), batch_size=2 if resume else 4))
+        if resume:
+            accelerator.load_state(tmp_path)
+        boundaries = []
+        for step in range(4 if resume else 6):
+            with accelerator.accumulate(model):
+                train(accelerator, model, optimizer, scheduler, [step])
+            boundaries.append(accelerator.sync_gradients)
+        accelerator.save_state(tmp_path)
+        return scheduler.scheduler.last_epoch, boundaries
 
-    assert run_ranks(2, work, False)[0] == run_ranks(1, work, True)[0] == 6
-    del SCHEDULES["batches"]
+    assert run_ranks(2, work, False)[0][0] == 6
+    assert run_ranks(1, work, True)[0] == (7, [False, False, False, True])
+
+
+def test_one_optimizer_over_two_models_is_refused_when_it_is_prepared():
+    def work():
+        first, second = models.Odd(), models.Odd()
+        optimizer = adamw([*first.parameters(), *second.parameters()])
+        return error_of(Accelerator(cpu=True, unified_checkpoint=True).prepare, first, second, optimizer)[1]
+
+    assert "several prepared models" in run_ranks(1, work)[0]
 
 
 def test_automatic_names_retention_a_second_model_and_the_environment_switch(tmp_path):

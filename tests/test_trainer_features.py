@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainerCallback
 
@@ -55,8 +55,6 @@ def test_lora_under_zero3_saves_a_whole_adapter_and_no_base(tmp_path):
     assert_same_run(resumed_copy(tmp_path, 3, 3, "zero2", **settings), unbroken, after=3)
 
     def with_another_adapter():
-        from peft import LoraConfig, get_peft_model
-
         return get_peft_model(models.llama(), LoraConfig(r=3, target_modules=["q_proj", "down_proj", "v_proj"]))
 
     for kind, message in run_ranks(
@@ -94,14 +92,17 @@ def test_with_the_flag_off_trainer_saves_as_it_always_did_and_still_reads_ours(t
     )
 
 
-class BestAtStep4(Trainer):
-    def evaluate(self, *_, **__):
-        metrics = {"eval_loss": abs(self.state.global_step - 4) + 1.0}
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
+def best_at(step):
+    class Scored(Trainer):
+        def evaluate(self, *_, **__):
+            metrics = {"eval_loss": abs(self.state.global_step - step) + 1.0}
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            return metrics
+
+    return Scored
 
 
-BEST = {"trainer_class": BestAtStep4, "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+BEST = {"trainer_class": best_at(4), "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
 BEST |= {"save_steps": 2, "max_steps": 8}
 
 
@@ -171,11 +172,13 @@ def test_sigterm_on_one_rank_saves_at_the_next_step_boundary(tmp_path):
 
     managers = []
     unbroken = run_trainer(2, tmp_path / "whole", "zero2", save_steps=100)
-    run_trainer(2, tmp_path / "run", "zero2", save_steps=100, enable_jit_checkpoint=True, before=hurry)
-    assert folders(tmp_path / "run") == ["checkpoint-4"]
+    best = BEST | {"save_steps": 3, "eval_steps": 3, "max_steps": -1, "trainer_keywords": {"eval_dataset": Samples(4)}}
+    best["trainer_class"] = best_at(3)
+    run_trainer(2, tmp_path / "run", "zero2", enable_jit_checkpoint=True, before=hurry, save_total_limit=1, **best)
+    assert folders(tmp_path / "run") == ["checkpoint-3", "checkpoint-4"]
     assert saved_state(tmp_path / "run" / "checkpoint-4")["global_step"] == 4
     assert unified_ckpt.open(tmp_path / "run").optimizer_state["lm_head.weight"]["step"] == 4
-    assert_same_run(resumed_copy(tmp_path, 4, 2, "zero2", save_steps=100), unbroken, after=4, tolerance=0)
+    assert_same_run(resumed_copy(tmp_path, 4, 2, "zero2", **best), unbroken, after=4, tolerance=0)
 
 
 def test_the_grad_scaler_returns(tmp_path):
@@ -276,3 +279,18 @@ def test_what_cannot_be_saved_is_refused_before_the_first_step(tmp_path):
         before=fail_on_step,
     )[0]
     assert kind is unified_ckpt.UnsupportedError and "FSDP1" in message
+
+
+def test_setups_whose_save_would_hang_are_refused(tmp_path):
+    def prompt_tuned():
+        return get_peft_model(models.llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    for kind, message in run_ranks(2, error_of, fit, tmp_path, "zero3", make_model=prompt_tuned):
+        assert kind is unified_ckpt.UnsupportedError and "prompt encoder" in message
+    run_trainer(2, tmp_path, "zero2", make_model=prompt_tuned, stop=1)
+    assert load_file(tmp_path / "checkpoint-1" / "adapter_model.safetensors")["prompt_embeddings"].shape == (2, 12)
+
+    def as_if_loaded_sharded(trainer):
+        trainer.is_distributed_loading_by_transformers = True
+
+    assert "distributed_config" in run_ranks(1, error_of, fit, tmp_path, before=as_if_loaded_sharded)[0][1]

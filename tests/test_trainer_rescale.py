@@ -122,3 +122,15 @@ def test_any_chain_of_resizes_walks_each_epoch_once_and_ends_with_the_schedule()
                 course = continued(course, fresh(length, epochs), drop_last=False, portable=True)
         assert seen == [(epoch, sample) for epoch in range(epochs) for sample in range(length)]
         assert course.schedule_at == Fraction(total)
+
+
+def test_a_shuffled_hub_stream_keeps_its_order_in_a_later_epoch(tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_list([Samples()[n] for n in range(48)]).with_format("torch")
+    settings = {"data": rows.to_iterable_dataset(num_shards=8).shuffle(seed=0, buffer_size=1), "max_steps": 16}
+    unbroken = run_trainer(1, tmp_path / "run", "plain", save_steps=11, **settings)
+    resumed = resumed_copy(
+        tmp_path, 11, 1, "plain", per_device_train_batch_size=5, gradient_accumulation_steps=1, **settings
+    )
+    assert resumed.seen() == unbroken.seen(after=11)

@@ -142,3 +142,25 @@ def test_grouping_by_length_is_exact_on_the_same_layout_and_warned_of_on_another
     other = resumed_copy(tmp_path, 3, 3, "ddp", **settings)
     assert any("LengthGroupedSampler may depend on" in line for line in other.warnings)
     assert other.seen(after=5) == dict.fromkeys(range(60), 1)
+
+
+def test_persistent_workers_do_not_change_a_later_epochs_order(tmp_path):
+    settings = {"train_sampling_strategy": "group_by_length", "data": [Samples()[n] for n in range(24)]}
+    settings |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "num_train_epochs": 3}
+    unbroken = run_trainer(1, tmp_path / "run", **settings)
+    assert_same_run(resumed_copy(tmp_path, 6, 1, "ddp", **settings), unbroken, after=6, tolerance=0)
+
+
+def test_a_batch_that_was_lowered_to_fit_stays_lowered(tmp_path):
+    def limit_memory(trainer):
+        def training_step(model, inputs, *rest):
+            if len(inputs["input_ids"]) > 5:
+                raise RuntimeError("CUDA out of memory.")
+            return stock(model, inputs, *rest)
+
+        stock, trainer.training_step = trainer.training_step, training_step
+
+    settings = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 6, "auto_find_batch_size": True}
+    settings |= {"before": limit_memory, "max_steps": 5}
+    unbroken = run_trainer(1, tmp_path / "run", "plain", **settings)
+    assert_same_run(resumed_copy(tmp_path, 3, 1, "plain", **settings), unbroken, after=3, tolerance=0)

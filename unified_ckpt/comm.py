@@ -41,6 +41,8 @@ class Team:
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
         self.timeout = timeout
+        # Where the job trains. A DDP script need not have made that the current device.
+        self.job_device: torch.device | None = None
         self._doing = ""
         self._round = 0
         self._agreed: CheckpointError | None = None
@@ -54,6 +56,8 @@ class Team:
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if self.size == 1 or accelerator is None or dist.get_backend() in ("gloo", "mpi"):
             return torch.device("cpu")
+        if self.job_device is not None and self.job_device.type == accelerator.type:
+            return self.job_device
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     @contextmanager

@@ -96,6 +96,8 @@ class OptimizerInfo:
     opaque_names: dict[str, list[str]] = field(default_factory=dict)
     # For each cut of those parameters, the values that are not stored as tensors.
     opaque_values: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Entries of the optimizer's state that belong to no parameter, such as MADGRAD's step count.
+    shared: dict[str, Any] = field(default_factory=dict)
 
     def group_of(self) -> dict[str, int]:
         return {name: index for index, group in enumerate(self.groups) for name in group["params"]}

@@ -106,6 +106,9 @@ class Adapter(Protocol):
 
     module: torch.nn.Module
 
+    @property
+    def device(self) -> torch.device: ...
+
     def group_names(self) -> list[list[str]]:
         """The names in each of the optimizer's groups, in their original order."""
 

@@ -110,6 +110,14 @@ class Job(ABC):
     def device(self) -> torch.device:
         return next((tensor.device for _, tensor in self.named if not tensor.is_cpu), torch.device("cpu"))
 
+    def accelerators(self) -> list[torch.device]:
+        """The training device, and then any others that one process spreads its model over."""
+        devices = dict.fromkeys([self.device, *(tensor.device for _, tensor in self.named)])
+        return [device for device in devices if device.type not in ("cpu", "meta")]
+
+    def restore_rng(self, match: Match) -> None:
+        rng.restore(match, self.device, self.accelerators()[1:], self.stream())
+
     @cached_property
     def named(self) -> list[tuple[str, torch.Tensor]]:
         """Parameters and persistent buffers, under every name that they have."""
@@ -130,7 +138,10 @@ class Job(ABC):
 
     @cached_property
     def units(self) -> list[Stepped]:
-        return self.find_stepped()
+        units = self.find_stepped()
+        for optimizer in {id(unit.optimizer): unit.optimizer for unit in units}.values():
+            kinds.refuse_wrapper(optimizer)
+        return units
 
     def cut_of(self, param: torch.Tensor) -> Cut:
         if id(param) not in self.cuts:
@@ -164,13 +175,13 @@ class Job(ABC):
 
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture:
         check_whole(self.module)
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)  # offloaded copies may be in flight
+        for device in self.accelerators():
+            torch.accelerator.synchronize(device)  # offloaded copies may be in flight
         catalog = self.describe()
         catalog.omitted = {name for name in omit if catalog.tensors.pop(Key(name), None)}
         capture = Capture(catalog, list(self.weight_fragments(catalog.weights())))
         capture.states = {f"extra/{name}": module.get_extra_state() for name, module in self.with_extra_state()}
-        capture.states |= self.small_state() | rng.capture(self.device)
+        capture.states |= self.small_state() | rng.capture(self.device, self.accelerators()[1:])
         if optimizer and self.param_groups() is not None:
             capture_optimizer(self.units, self.cuts, capture)
             self._report_trained_padding()
@@ -312,6 +323,6 @@ class JobRestore:
             group_of = self._saved.group_of() if self._saved else {}
             schedule.restore(job.scheduler, match.states, examples, group_of)
         if match.request.rng:
-            rng.restore(match, job.device, job.stream())
+            job.restore_rng(match)
         for hook in _partial.pop(job.module):
             hook.remove()

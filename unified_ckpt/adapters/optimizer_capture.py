@@ -57,6 +57,9 @@ def capture_optimizer(units: Sequence[Stepped], cuts: Cuts, capture: Capture) ->
                 capture.catalog.tensors[Key(part.name, MOMENT + slot)] = TensorInfo(part.shape, tensor.dtype)
             capture.fragments += unit.fragments(tensor, MOMENT + slot, slot)
     # Several tensors may be parts of one name.
+    for unit in units[:1]:
+        entries: Mapping[Any, Any] = unit.optimizer.state
+        info.shared = {key: value for key, value in entries.items() if isinstance(key, str)}
     info.groups = [group | {"params": list(dict.fromkeys(group["params"]))} for group in groups.values()]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from unified_ckpt.errors import UnsupportedError
+
 # Settings that choose a kernel or label a group. They belong to the job that loads.
 LOCAL_SETTINGS = frozenset(["params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable"])
 # By family. Other programs' files do not say which class wrote them, so their state is all there is to go by.
@@ -38,6 +40,14 @@ def family(kind: str) -> str:
 def is_opaque(kind: str) -> bool:
     """Whether the state depends on how parameters are cut, whatever its shapes."""
     return bool(_NOT_ELEMENTWISE.search(kind))
+
+
+def refuse_wrapper(optimizer: torch.optim.Optimizer) -> None:
+    """Such as Lookahead, SAM and ZeroRedundancyOptimizer. Muon's helper shares its state, and does not count."""
+    inner = (value for key, value in vars(optimizer).items() if key != "aux_optimizer")
+    name = type(optimizer).__name__
+    if name == "LayerWiseDummyOptimizer" or any(isinstance(value, torch.optim.Optimizer) for value in inner):
+        raise UnsupportedError(f"{name} keeps its state in other optimizers, out of reach.")
 
 
 def _counter(optimizer: torch.optim.Optimizer) -> str:

@@ -53,6 +53,11 @@ class OptimizerRestore:
         return [fragment for plan in self._plans for fragment in self._make_room(plan)]
 
     def finish(self) -> None:
+        for plan in self._plans[:1]:
+            state: dict[Any, Any] = plan.unit.optimizer.state
+            for name in [key for key in state if isinstance(key, str)]:
+                del state[name]
+            state.update(self.saved.shared)
         # In place: schedulers and DeepSpeed's wrappers hold references to the groups.
         for group, settings in self._settings:
             for key, value in settings.items():

@@ -15,6 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from unified_ckpt.adapters import dtensors, splits
 from unified_ckpt.adapters.cuts import Cut, Run, Stepped
 from unified_ckpt.adapters.job import Job, check_whole
+from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
 from unified_ckpt.errors import OptionError, UnsupportedError
 from unified_ckpt.source import Match
 
@@ -45,13 +46,12 @@ def load_scaler_state(scaler: Any, saved: dict[str, Any] | None) -> None:
 class TorchJob(Job):
     def __init__(self, model: torch.nn.Module, optimizer: Any, scheduler: Any, scaler: Any) -> None:
         super().__init__(unwrap(model), scheduler)
-        # Accelerate wraps optimizers.
-        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        while type(optimizer).__module__.startswith("accelerate."):
             optimizer = optimizer.optimizer
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise OptionError(f"Expected a torch optimizer, got a {type(optimizer).__name__}.")
-        if type(optimizer).__name__ in ("ZeroRedundancyOptimizer", "LayerWiseDummyOptimizer"):
-            raise UnsupportedError(f"{type(optimizer).__name__} keeps its state in other optimizers, out of reach.")
+        if optimizer is not None:
+            refuse_wrapper(optimizer)
         self.optimizer: Any = optimizer
         self.scaler = scaler
         self._sharded = False

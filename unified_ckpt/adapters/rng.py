@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,16 @@ from unified_ckpt.fragment import STATE, Key
 from unified_ckpt.source import Match
 
 
-def capture(device: torch.device) -> dict[str, Any]:
+def capture(device: torch.device, further: Sequence[torch.device]) -> dict[str, Any]:
     states = {"rng/python": random.getstate(), "rng/numpy": np.random.get_state(), "rng/cpu": torch.get_rng_state()}
     if device.type != "cpu":
         states[f"rng/{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    for number, other in enumerate(further, 1):
+        states[f"rng/{other.type}+{number}"] = torch.get_device_module(other).get_rng_state(other)
     return states
 
 
-def restore(match: Match, device: torch.device, stream: int) -> None:
+def restore(match: Match, device: torch.device, further: Sequence[torch.device], stream: int) -> None:
     """Exact on the same ranks. On others, each `stream` gets generators of its own, seeded from the checkpoint.
 
     Generators that were equal on all ranks stay equal, since scripts rely on that to shuffle alike. The one of the
@@ -29,6 +32,9 @@ def restore(match: Match, device: torch.device, stream: int) -> None:
     saved = {name: state for name, state in match.states.items() if name.startswith("rng/")}
     if not saved:
         return
+    for number, other in enumerate(further, 1):
+        if match.same_ranks and (state := saved.get(f"rng/{other.type}+{number}")) is not None:
+            _set(other.type, state, other)
     history = b"".join(state.numpy().tobytes() for state in saved.values() if isinstance(state, torch.Tensor))
     history += repr(match.source.catalog.step).encode()
     for kind in dict.fromkeys(["python", "numpy", "cpu", device.type]):

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
-from torch.optim.lr_scheduler import LambdaLR
 
 from unified_ckpt.adapters import is_engine, job_for
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchError, OptionError, UnsupportedError
 from unified_ckpt.format.manifest import MANIFEST
-from unified_ckpt.integrations import engine
+from unified_ckpt.integrations import accelerated_schedule, engine
 from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options
-from unified_ckpt.integrations.pacing import Pace, pace_of, rates_at, set_pace
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.locate import Locator
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
@@ -88,6 +85,8 @@ def _parts(accelerator: Any, complete: bool = True) -> list[_Trained]:
         schedulers = [s for s in accelerator._schedulers if any(_drives(s, o) for o in optimizers)]
         if optimizers[1:] or schedulers[1:]:
             raise UnsupportedError("Unified checkpoints take one optimizer and one scheduler for each prepared model.")
+        if used.intersection(map(id, optimizers)):
+            raise UnsupportedError("One optimizer steps several prepared models. Prepare them as one torch.nn.Module.")
         used.update(map(id, optimizers + schedulers))
         optimizer, scheduler = (found[0] if found else None for found in (optimizers, schedulers))
         repeats = any(
@@ -135,14 +134,14 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
             hook(accelerator._models, [{} for _ in parts], target.folder.location)
         token = team.broadcast(secrets.token_hex(8))
         shared = {
-            "accelerate": {"step": accelerator.step, "iteration": project.iteration + 1, "models": len(parts)},
+            "accelerate": {"iteration": project.iteration + 1, "models": len(parts)},
             "registered": [thing.state_dict() for thing in accelerator._custom_objects],
             "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
         }
         # The first model goes last, since its manifest commits the whole.
         for number, part in reversed(list(enumerate(parts))):
-            pace = pace_of(part.job.scheduler)
-            states = {"part": {"token": token, "ticks": int(part.ticks * (pace.rate if pace else 1))}}
+            schedule = accelerated_schedule.record(part.job.scheduler, part.ticks, _global_batch(accelerator))
+            states = {"part": {"token": token, **schedule}}
             omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
             place = Target(target.folder.child(f"model_{number}")) if number else target
             save(team, part.job, place, options, Contents(states if number else states | shared, omit=omit))
@@ -204,13 +203,15 @@ def _load_all(accelerator: Any, team: Team, source: Source, request: Request) ->
     for part, stored in reversed(list(zip(parts, sources))):
         match = load(team, part.job, stored, request).match
         if request.scheduler and part.job.scheduler is not None:
-            _keep_schedule(part, match.states.get("part", {}).get("ticks", 1))
+            then, batch = match.states.get("part", {}), _global_batch(accelerator)
+            if warning := accelerated_schedule.carry_on(part.job.scheduler, part.ticks, batch, then):
+                team.warn(warning)
     _restore_the_rest(accelerator, team, match)
 
 
 def _restore_the_rest(accelerator: Any, team: Team, match: Match) -> None:
     saved = match.states.get("accelerate", {})
-    accelerator.step = saved.get("step", 0)
+    accelerator.step = 0  # a save is between optimizer steps, and accumulation may have changed
     accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
     for thing, state in zip(accelerator._custom_objects, match.states.get("registered", [])):
         thing.load_state_dict(state)
@@ -222,19 +223,8 @@ def _restore_the_rest(accelerator: Any, team: Team, match: Match) -> None:
         loader.load_state_dict(state)
 
 
-def _keep_schedule(part: _Trained, saved_ticks: int) -> None:
-    """Keep the learning rate's course when the scheduler is now stepped more or less often than it was."""
-    scheduler, ratio = part.job.scheduler, Fraction(saved_ticks, part.ticks)
-    if not isinstance(scheduler, LambdaLR):
-        # Its state holds its lengths too, in the old ticks.
-        if ratio != 1 or pace_of(scheduler):
-            set_pace(scheduler, Pace(Fraction(0), ratio))
-        return
-
-    # Its lengths come from the script, which may count optimizer steps times processes, or batches.
-    def gap(position: int) -> float:
-        return sum(abs(now - then) for now, then in zip(rates_at(scheduler, position), scheduler.get_last_lr()))
-
-    moved = math.floor(scheduler.last_epoch / ratio)
-    if gap(moved) <= gap(scheduler.last_epoch) + 1e-15:
-        scheduler.last_epoch, scheduler._step_count = moved, moved + 1
+def _global_batch(accelerator: Any) -> int | None:
+    """Taking the first prepared loader to be the one that trains."""
+    with suppress(IndexError, AttributeError, TypeError):
+        return accelerator._dataloaders[0].total_batch_size * accelerator.gradient_accumulation_steps
+    return None

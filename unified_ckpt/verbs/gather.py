@@ -28,6 +28,7 @@ Stream = Callable[[Sequence[Wanted]], Generator[torch.Tensor, None, None]]
 def gather_optimizer(team: Team, adapter: Adapter, file: Location, *, keys: Keys, masters: bool) -> str:
     with team.operation("gather_optimizer"), torch.no_grad():
         store, name = split_file(file)
+        team.job_device = adapter.device
         capture = adapter.capture(omit=[n for n, info in adapter.describe().weights().items() if info.role == "frozen"])
         capture.states.clear()
         share = agree(team, capture)

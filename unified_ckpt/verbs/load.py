@@ -46,6 +46,7 @@ def same_ranks(live: Catalog, saved: Catalog) -> bool:
 
 def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Loaded:
     with team.operation("load"), torch.no_grad():
+        team.job_device = adapter.device
         source.meet(adapter, request)
         live = merge_catalogs(team, adapter.describe())
         same = same_ranks(live, source.catalog)

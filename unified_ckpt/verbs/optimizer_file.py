@@ -80,6 +80,7 @@ def optimizer_output(
         }
     if name.endswith(".safetensors"):
         return _as_safetensors(name, content)
+    content["state"] |= optimizer.shared
     file = TorchFile(content)
     return Output(name, file.most_bytes, [(tensor.origin, tensor.dtype) for tensor in file.streamed], file.write)
 

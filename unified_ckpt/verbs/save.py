@@ -78,6 +78,7 @@ def save(team: Team, adapter: Adapter, target: Target, options: Options, content
 
 def _plan(team: Team, adapter: Adapter, target: Target, options: Options, contents: Contents) -> Plan:
     background.settle()
+    team.job_device = adapter.device
     folder = target.folder
     if target.tag == LATEST and target.move_latest:
         raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")

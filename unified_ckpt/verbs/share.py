@@ -134,7 +134,7 @@ def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo |
     parts = [OptimizerInfo(**small_state.decode(data, "The optimizer's state")) for data in encoded if data]
     if not parts:
         return None
-    merged = OptimizerInfo(parts[0].kind)
+    merged = OptimizerInfo(parts[0].kind, shared=parts[0].shared)
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     seen: set[str] = set()
     for part in parts:

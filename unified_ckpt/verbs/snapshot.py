@@ -48,8 +48,9 @@ class Snapshot:
             now.append((PADDING, torch.zeros(odd, dtype=torch.uint8, device="cpu")))
         self._now, self._later = now, later
         self._versions = [tensor._version for _, tensor in later]
-        device = next((tensor.device for _, tensor in (*now, *later) if tensor.is_cuda), None)
-        self._stream = None if device is None else torch.cuda.Stream(device)
+        # Only this device's copies are waited for by the stream, so those from any other must block.
+        self._device = next((tensor.device for _, tensor in (*now, *later) if tensor.is_cuda), None)
+        self._stream = None if self._device is None else torch.cuda.Stream(self._device)
         count = max(most_bytes // BUFFER_BYTES, 2)
         del _spare[count:]
         self._room = threading.Semaphore(count)
@@ -64,7 +65,7 @@ class Snapshot:
 
     def take(self) -> None:
         """Returns once `now` is copied. If that is more than fits, it goes at the writer's pace."""
-        if self._copy(self._now):
+        if self._copy(self._now) and self._later:
             threading.Thread(target=self._copy_later, name="unified_ckpt-copy").start()
         else:
             self.copied.set()
@@ -89,6 +90,9 @@ class Snapshot:
     def _copy(self, entries: Entries, versions: Sequence[int] = ()) -> bool:
         """Any failure goes to the writer, which raises it on every rank."""
         try:
+            # A new thread starts on device 0, where it would otherwise make a context for every rank.
+            if versions and self._device is not None:
+                torch.cuda.set_device(self._device)
             with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                 for item in self._fill(entries, versions):
                     self._filled.put(item)
@@ -113,7 +117,7 @@ class Snapshot:
                         yield buffer, chunks, self._stream and self._stream.record_event()
                     buffer, chunks, used = self._buffer(), [], 0
                 chunks.append(buffer[used : used + size])
-                copy_range(tensor, start, chunks[-1], non_blocking=tensor.is_cuda)
+                copy_range(tensor, start, chunks[-1], non_blocking=tensor.device == self._device)
                 used += size + -size % 16
             if versions and tensor._version != versions[number]:
                 raise JobStateError(

@@ -18,15 +18,17 @@ def current(trainer: Any) -> Batch:
     return Batch(size // devices, accumulation, devices * ranks)
 
 
-def choose(configured: Batch, saved: Batch, saved_typed: tuple[int, int], policy: str) -> tuple[Batch, str | None]:
+def choose(
+    configured: Batch, saved: Batch, saved_typed: tuple[int, int], policy: str, fits: int
+) -> tuple[Batch, str | None]:
     """The settings to go on with, and the reason if the global batch changes."""
+    kept = configured._replace(per_device=min(configured.per_device, fits)).keeping(saved.total)
     if configured.total == saved.total:
-        return configured, None
+        return kept or configured, None
     if policy == "new":
         return configured, 'global_batch is "new"'
     if configured[:2] != tuple(saved_typed):
         return configured, "the batch settings were changed"
-    kept = configured.keeping(saved.total)
     return (kept, None) if kept else (configured, f"{saved.total} cannot be split among {configured.replicas} replicas")
 
 

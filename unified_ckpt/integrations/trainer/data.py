@@ -50,6 +50,10 @@ class Feed:
         chooser = self.loader if self.sampler is None else self.sampler
         return f"the order of {type(chooser).__name__} may depend on the batch size and the rank count"
 
+    def keeps_workers(self) -> bool:
+        """Whether persistent workers are running from an earlier epoch."""
+        return getattr(getattr(self.loader, "base_dataloader", self.loader), "_iterator", None) is not None
+
     def dealt(self, course: Course, order_rng: torch.Tensor) -> Any:
         """A loader over the rest of the course's epoch."""
         loader = skip_first_batches(self.loader, 0)
@@ -71,7 +75,7 @@ class _Dealt:
         # Some samplers shuffle with the global generator, right after the loader has drawn its workers' seed.
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self.order_rng)
-            torch.empty((), dtype=torch.int64, device="cpu").random_()
+            draw_worker_seed()
             order = list(self.sampler)
         end = course.samples + course.samples_left(course.samples)
         for start in range(course.samples, end, course.batch.total):
@@ -79,12 +83,14 @@ class _Dealt:
                 yield [order[(start + place) % len(order)] for place in places]
 
 
-def without_first(dataset: Any, count: int) -> Any:
-    """A stream that starts `count` samples in."""
-    return dataset.skip(count) if hasattr(dataset, "n_shards") else _Rest(dataset, count)
+def draw_worker_seed() -> None:
+    """Advance the global generator as a DataLoader does when it starts."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-class _Rest(IterableDataset):
+class Rest(IterableDataset):
+    """A stream from `count` samples in. The `skip` of Hugging Face's streams would turn their shuffling off."""
+
     def __init__(self, dataset: Any, count: int) -> None:
         self.dataset, self.count = dataset, count
 

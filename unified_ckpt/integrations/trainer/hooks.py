@@ -87,6 +87,10 @@ def _create_accelerator(stock: Stock, trainer: Any) -> None:
 def _refuse_backend(trainer: Any) -> None:
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
         raise UnsupportedError(FSDP1_REFUSAL)
+    if getattr(trainer, "is_distributed_loading_by_transformers", False):
+        raise UnsupportedError(
+            "Unified checkpoints do not support distributed_config. Use Trainer's fsdp or deepspeed."
+        )
     if transformers.trainer.is_sagemaker_mp_enabled() or trainer.args.device.type == "xla":
         raise UnsupportedError("Unified checkpoints do not support XLA or SageMaker's model parallelism.")
 
@@ -95,10 +99,11 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
     session = Session(trainer, options_of(trainer.args))
     with ExitStack() as stack:
         if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
-            _refuse_backend(trainer)
             stack.enter_context(batches.applied(trainer, session.resume_from(*found)))
             resume_from_checkpoint = _trainer_folder(found[0])
         trainer._unified_session = session if session.saves or session.source else None
+        if trainer._unified_session:
+            _refuse_backend(trainer)
         stack.callback(_training.reset, _training.set(session))
         stack.callback(engine.managed.reset, engine.managed.set(True))
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
@@ -215,7 +220,9 @@ def _finalize(stock: Stock, trainer: Any, trial: Any, *args: Any, **kwargs: Any)
         result = stock(trainer, trial, *args, **kwargs)
     finally:
         trainer.args.save_total_limit = 1
-    saving.keep_only_best(session, trial)
+    # A preempted run is not over, and will need its last checkpoint.
+    if not session.preempted:
+        saving.keep_only_best(session, trial)
     return result
 
 

@@ -26,7 +26,7 @@ def _not_now(stock: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any
 
 
 def _at_step_end(stock: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-    if not (callback.jit_manager and saving_session(callback.trainer)):
+    if not (callback.jit_manager and (session := saving_session(callback.trainer))):
         return stock(callback, args, state, control, **kwargs)
     team = Team()
     asked = torch.tensor(int(callback.jit_manager.is_checkpoint_requested), device=team.device)
@@ -34,6 +34,7 @@ def _at_step_end(stock: Callable[..., Any], callback: Any, args: Any, state: Any
         dist.all_reduce(asked)
     if asked.item():
         callback.jit_manager.is_checkpoint_requested = False
+        session.preempted = True
         control.should_save, control.should_training_stop = False, True
         callback.trainer._save_checkpoint(callback.trainer.model, trial=None)
     return None

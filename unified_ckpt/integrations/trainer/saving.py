@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.comm import Team
+from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start
 from unified_ckpt.integrations.trainer import folders
@@ -169,8 +170,14 @@ def _staged_files(staging: str) -> list[Output]:
 
 def _frozen_base(team: Team, job: Job) -> list[str]:
     """A PEFT model's frozen weights, but for those that its adapter files need."""
-    model = unwrap(job.module)
+    model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):
         return []
+    sharded = job.layout()["backend"] in ("FSDP2", "DeepSpeed ZeRO-3")
+    if sharded and any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise UnsupportedError(
+            "PEFT runs the prompt encoder to save it, which one rank cannot do while the encoder is sharded. "
+            "Use ZeRO-2 or DDP for prompt learning."
+        )
     needed = team.broadcast(model_folder.adapter_names(model, job.describe()) if team.rank == 0 else None)
     return [name for name in job.frozen_names() if name not in needed]

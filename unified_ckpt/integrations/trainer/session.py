@@ -11,14 +11,14 @@ import torch
 from accelerate.data_loader import skip_first_batches
 from transformers.trainer_utils import has_length
 
-from unified_ckpt.adapters import job_for, rng
+from unified_ckpt.adapters import job_for
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
 from unified_ckpt.importers.trainer import batch_by_epoch
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
 from unified_ckpt.integrations.trainer import batches, joining
 from unified_ckpt.integrations.trainer.course import Batch, Budget, Course, continued
-from unified_ckpt.integrations.trainer.data import POSITIONED, Feed, without_first
+from unified_ckpt.integrations.trainer.data import POSITIONED, Feed, Rest, draw_worker_seed
 from unified_ckpt.options import Options
 from unified_ckpt.source import Match, Request, Source
 from unified_ckpt.verbs.load import load
@@ -51,6 +51,7 @@ class Session:
         self.epoch_rng = torch.get_rng_state()
         # Where config and tokenizer files are collected while a checkpoint is being saved.
         self.staging: str | None = None
+        self.preempted = False
         self._reason: str | None = None
 
     def job(self) -> Job:
@@ -74,7 +75,9 @@ class Session:
             return self.typed
         before = Batch(**saved["batch"])
         typed = saved.get("typed", before[:2])
-        batch, self._reason = batches.choose(self.typed, before, typed, self.options.global_batch)
+        # What auto_find_batch_size settled on is the most that is known to fit.
+        fits = before.per_device if self.trainer.args.auto_find_batch_size else self.typed.per_device
+        batch, self._reason = batches.choose(self.typed, before, typed, self.options.global_batch, fits)
         if batch != self.typed:
             self.team.warn(f"Keeping the global batch of {before.total}: saved as {before}, resuming as {batch}.")
         return batch
@@ -114,8 +117,7 @@ class Session:
 
     def restore_rng(self) -> None:
         if self.match is not None:
-            job = self.job()
-            rng.restore(self.match, job.device, job.stream())
+            self.job().restore_rng(self.match)
 
     def begin_epoch(self, epoch: int, loader: Any, resuming: bool) -> dict[str, Any]:
         """Note where the epoch starts. Returns what Trainer's loop must be given in place of its own values."""
@@ -136,6 +138,9 @@ class Session:
             self.epoch_rng = torch.Generator().manual_seed(self.trainer.args.seed + epoch).get_state()
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(epoch)
+        if not dealt and self.feed.keeps_workers():
+            # A resumed loader draws a seed for its new workers before it shuffles, so this one must draw too.
+            draw_worker_seed()
         if not (dealt or course.rescaled):
             return {}
         loader = self.feed.dealt(course, self.epoch_rng) if dealt else self._skipped(loader, course)
@@ -171,7 +176,7 @@ class Session:
         trainer, (rounds, extra) = self.trainer, divmod(course.samples, course.batch.round)
         assert self.feed is not None
         if extra and self.feed.streamed and loader.num_workers <= 1:
-            dataset, trainer.train_dataset = trainer.train_dataset, without_first(trainer.train_dataset, course.samples)
+            dataset, trainer.train_dataset = trainer.train_dataset, Rest(trainer.train_dataset, course.samples)
             try:
                 return trainer.get_train_dataloader()
             finally:

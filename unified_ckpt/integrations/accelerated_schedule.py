@@ -1,0 +1,46 @@
+"""A scheduler that Accelerate steps once for each process, across a change in their number."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from unified_ckpt.integrations.pacing import Pace, pace_of, rates_at, set_pace
+
+
+def record(scheduler: Any, ticks: int, global_batch: int | None) -> dict[str, Any]:
+    """`ticks` is how often the scheduler is stepped for each step of the optimizer."""
+    pace = pace_of(scheduler)
+    return {"ticks": int(ticks * (pace.rate if pace else 1)), "batch": global_batch, "curve": _curve(scheduler)}
+
+
+def carry_on(scheduler: Any, ticks: int, global_batch: int | None, saved: dict[str, Any]) -> str | None:
+    """Keep the learning rate on its course. Returns a warning if that cannot be done."""
+    ratio = Fraction(saved.get("ticks", 1), ticks)
+    # A LambdaLR's lengths come from the script, and may have been multiplied by the process count.
+    if isinstance(scheduler, LambdaLR) and _curve(scheduler) != saved.get("curve"):
+        scheduler.last_epoch = math.floor(scheduler.last_epoch / ratio)
+        now, then = rates_at(scheduler, scheduler.last_epoch)[0], scheduler.get_last_lr()[0]
+        if not math.isclose(now, then, rel_tol=0.01):
+            return f"The schedule is not the one that was saved: the learning rate moves from {then:.3g} to {now:.3g}."
+        return None
+    # With the same curve and a global batch that follows the process count, a tick is one batch, as it was.
+    if isinstance(scheduler, LambdaLR) and global_batch and saved.get("batch") == global_batch * ratio:
+        ratio = Fraction(1)
+    if ratio != 1 or pace_of(scheduler):
+        set_pace(scheduler, Pace(Fraction(0), ratio))
+    return None
+
+
+def _curve(scheduler: Any) -> list[float | None]:
+    """Samples of a LambdaLR's function, from its start to far past any run's end."""
+    samples: list[float | None] = []
+    for power in range(200) if isinstance(scheduler, LambdaLR) else ():
+        try:
+            samples.append(float(scheduler.lr_lambdas[0](int(1.1**power))))
+        except Exception:  # the script's function need not be defined past its last step
+            samples.append(None)
+    return samples
