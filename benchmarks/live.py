@@ -7,16 +7,18 @@ synced to the disk, and every load starts with the checkpoint dropped from the p
 """
 
 import argparse
+import fcntl
 import mmap
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections import defaultdict
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from tests import conftest  # noqa: F401  (sets up the environment before torch reads it)
@@ -106,7 +108,9 @@ def raw_write(path, nbytes):
     path.parent.mkdir(exist_ok=True)
     buffer = mmap.mmap(-1, 32 << 20)
     buffer.write(os.urandom(1 << 20) * 32)
-    start, descriptor = time.perf_counter(), os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    start, descriptor = time.perf_counter(), os.open(path, os.O_WRONLY | os.O_CREAT)
+    with suppress(OSError):  # a RAM disk has no direct I/O
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
     for _ in range(round(nbytes / len(buffer))):
         os.write(descriptor, buffer)
     os.fsync(descriptor)
@@ -191,7 +195,7 @@ def against_dcp(folder, rounds, load):
 
 
 def converting(folder):
-    """In a process that has its imports already, which a user's command would also wait for."""
+    """The work and the command's start-up are timed apart."""
     clock, out = Clock(), folder / "stock" / "universal"
     sys.argv = [
         "",
@@ -209,6 +213,8 @@ def converting(folder):
         clock.time("resume: stock convert", out),
     ):
         ds_to_universal.main(ds_to_universal.parse_arguments())
+    with clock.time("resume: stock start-up"):
+        subprocess.run([sys.executable, "-m", ds_to_universal.__name__, "--help"], capture_output=True, check=True)
     return dict(clock)
 
 
@@ -250,7 +256,9 @@ def speed(folder, stage, rounds):
     for name, values in sorted(found.items()):
         print(f"{name:32} {median[name]:7.3f}   ({' '.join(f'{value:.3f}' for value in values)})")
     median["resume: stock"] = median["resume: stock convert"] + median["resume: stock load"]
+    median["resume: stock with start-up"] = median["resume: stock"] + median["resume: stock start-up"]
     pairs = [(f"{task}: stock", f"{task}: ours") for task in ("save", "resume", "gather")]
+    pairs += [("resume: stock with start-up", "resume: ours")]
     pairs += [(f"FSDP2 {task}: DCP", f"FSDP2 {task}: ours") for task in ("save", "resume")]
     for theirs, ours in [*pairs, ("save: raw disk", "save: ours"), ("save: stock", "background: blocked")]:
         print(f"{theirs} / {ours} = {median[theirs] / median[ours]:.2f}")

@@ -47,7 +47,7 @@ def assert_holds(file_state, state):
         (Layout(2, 0), models.gpt2),
         (Layout(1, 1), models.mixtral),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_the_file_has_whole_tensors_under_the_models_names(tmp_path, layout, make_model):
     state, *_ = gather_run(layout, tmp_path / "optimizer.pt", make_model)
