@@ -34,7 +34,7 @@ def install(patches: Patches) -> None:
     for cls in dict.fromkeys(_family(TrainingArguments)):
         for field in dataclasses.fields(_Fields) if "__dataclass_fields__" in vars(cls) else ():
             patches.set_item(cls.__dataclass_fields__, field.name, field)
-        if "__init__" in vars(cls):
+        if "__init__" in vars(cls) and not _takes_the_fields(cls.__init__):
             patches.wrap(cls, "__init__", _construct)
             cls.__init__.__signature__ = _with_fields(inspect.signature(cls.__init__))
     patches.wrap(TrainingArguments, "__post_init__", _validate)
@@ -56,6 +56,12 @@ def _family(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)
+
+
+def _takes_the_fields(constructor: Any) -> bool:
+    """One that passes its keywords on does, and so does a dataclass made during an earlier `enable()`."""
+    parameters = inspect.signature(constructor).parameters.values()
+    return any(parameter.name == FLAG or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def _with_fields(signature: inspect.Signature) -> inspect.Signature:
