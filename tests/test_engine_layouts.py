@@ -43,6 +43,8 @@ def adagrad(groups):
 MUON = named("Muon", torch_adam=True, momentum=0.9)
 NO_SCATTER = {"reduce_scatter": False}
 FUSED = named("AdamW")
+# DeepSpeed's stage 0 leaves fp16 gradients too small by the loss scale, so only at scale 1 is it the same run.
+UNSCALED = {"fp16": {"enabled": True, "loss_scale": 1}}
 
 # Each saved layout is also resumed on itself, where the run must continue bit for bit.
 CASES = [
@@ -65,8 +67,7 @@ CASES = [
     (models.llama, Layout(2, 1, "fp16"), [Layout(3, 2, "fp16"), Layout(1, 0, "fp16")]),
     (models.Odd, Layout(2, 3, "fp16"), [Layout(1, 3, "bf16")]),
     (models.Odd, Layout(2, 0, "fp16"), []),
-    # DeepSpeed's stage 0 divides fp16 gradients by the loss scale twice, so only at scale 1 is it the same run.
-    (models.Odd, Layout(1, 0, "fp16", config={"fp16": {"enabled": True, "loss_scale": 1}}), [Layout(2, 3, "fp16")]),
+    (models.Odd, Layout(1, 0, "fp16", config=UNSCALED), [Layout(2, 3, "fp16")]),
     (models.mixtral, Layout(2, 2), [Layout(3, 3)]),
     (models.lora, Layout(2, 3, "bf16"), [Layout(3, 2, "bf16")]),
     (models.frozen, Layout(3, 3), [Layout(2, 3)]),
@@ -99,7 +100,12 @@ COMPILED_CASES = [
     (models.Odd, Layout(3, 3, zero=OFFLOAD | SUB_GROUPS, config=FUSED), [Layout(2, 2, config=FUSED)]),
     (models.Odd, Layout(2, 1), [Layout(3, 2, config=FUSED), Layout(3, 3, zero=OFFLOAD, config=FUSED)]),
     (models.llama, Layout(2, 0, "bf16", config=FUSED, wrapper="FP16_Optimizer"), [Layout(3, 2, "bf16", config=FUSED)]),
-    (models.Odd, Layout(2, 3, "fp16", config=FUSED), [Layout(1, 0, "fp16", config=FUSED, wrapper="FP16_Optimizer")]),
+    (models.Odd, Layout(2, 0, "fp16", config=FUSED, wrapper="FP16_Optimizer"), []),
+    (
+        models.Odd,
+        Layout(2, 3, "fp16", config=FUSED | UNSCALED),
+        [Layout(1, 0, "fp16", config=FUSED | UNSCALED, wrapper="FP16_Optimizer")],
+    ),
     (models.llama, Layout(2, 2, "bf16", OFFLOAD, named("Muon")), [Layout(3, 2, "bf16", config=named("Muon"))]),
 ]
 
