@@ -34,6 +34,9 @@ def engine_state(engine):
         found = [(p, s, v) for p, m in pairs for s, v in {"weight": m, **wrapper.optimizer.state.get(m, {})}.items()]
     else:
         found = [(p, s, v) for p, values in getattr(wrapper, "state", {}).items() for s, v in values.items()]
+        if kind == "FusedAdam":  # it counts on a group's last parameter, and uses that step for all
+            groups = [group["params"] for group in wrapper.param_groups]
+            found += [(p, "step", wrapper.state[params[-1]]["step"]) for params in groups for p in params]
     return state | {f"{slot}/{names[param]}": _copy(slot, value) for param, slot, value in found}
 
 
