@@ -1,14 +1,17 @@
+import multiprocessing
 import os
 
 import pytest
 
-# GPU tests start fresh processes with the environment as it was. All others fork, and must not touch a GPU.
-OUTER_ENVIRONMENT = dict(os.environ)
+ON_GPUS = os.environ.get("TEST_ON_GPUS") == "1"
+if ON_GPUS:
+    # Ranks are forked, so this process must not start CUDA. TF32 would be outside the tolerances.
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", NVIDIA_TF32_OVERRIDE="0", NCCL_SOCKET_IFNAME="lo")
+else:
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
-    DS_ACCELERATOR="cpu",
-    CUDA_VISIBLE_DEVICES="",
     TORCHDYNAMO_DISABLE="1",
     TOKENIZERS_PARALLELISM="false",
     AWS_EC2_METADATA_DISABLED="true",
@@ -16,3 +19,14 @@ os.environ.update(
 )
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.buckets"]
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """On GPUs each test gets a process, since one that starts CUDA would keep all later ranks from it."""
+    if ON_GPUS:
+        arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+        process = multiprocessing.get_context("fork").Process(target=pyfuncitem.obj, kwargs=arguments)
+        process.start()
+        process.join()
+        assert process.exitcode == 0, "see the captured stderr"
+        return True

@@ -5,6 +5,8 @@ import transformers
 from torch import nn
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, MixtralForCausalLM
 
+from tests.support.gpus import device
+
 VOCABULARY = 53
 GLOBAL_BATCH = 12
 transformers.logging.set_verbosity_error()
@@ -78,7 +80,7 @@ def build(make, seed):
 def batch(step, rank=0, world=1):
     """This rank's part of a step's global batch."""
     ids = torch.randint(VOCABULARY, (GLOBAL_BATCH, 6), generator=torch.Generator().manual_seed(step))
-    mine = ids.chunk(world)[rank]
+    mine = ids.chunk(world)[rank].to(device())
     return {"input_ids": mine, "labels": mine}
 
 

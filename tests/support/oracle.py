@@ -103,4 +103,4 @@ def assert_same_state(got, expected, skip=()):
     got, expected = ({k: v for k, v in state.items() if not k.startswith(tuple(skip))} for state in (got, expected))
     assert got.keys() == expected.keys()
     for key, value in expected.items():
-        assert torch.equal(got[key], value.to(got[key].dtype)), key
+        assert torch.equal(got[key], value.to(got[key])), key

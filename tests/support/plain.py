@@ -7,16 +7,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.support import models
 from tests.support.engines import Run, adamw
+from tests.support.gpus import device
 from tests.support.oracle import torch_state
 
 
 def wrapped(backend, seed):
-    model = models.build(models.llama, seed)
+    model = models.build(models.llama, seed).to(device())
     if backend == "ddp":
         model = DistributedDataParallel(model)
     else:
         shape, names = ((2, 2), ("replicate", "shard")) if backend == "hsdp" else ((dist.get_world_size(),), ("shard",))
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        mesh = init_device_mesh(device().type, shape, mesh_dim_names=names)
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
         assert isinstance(model, FSDPModule)

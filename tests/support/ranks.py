@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import unified_ckpt
+from tests.support import gpus
 
 # Neither may be compiled: one is an optional speed-up, and the other is only refused on some processors.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -51,7 +52,7 @@ def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False,
             if failures:
                 raise AssertionError(failures)
             assert all(path.exists() for path in results), f"exit codes: {[rank.exitcode for rank in ranks]}"
-        return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
+        return [torch.load(path, "cpu", weights_only=False) if path.exists() else None for path in results]
 
 
 def _rank(rank, world, listener, folder, group_timeout, work):
@@ -63,7 +64,7 @@ def _rank(rank, world, listener, folder, group_timeout, work):
         descriptor = {"master_listen_fd": listener.detach()} if rank == 0 else listener.close() or {}
         store = dist.TCPStore("127.0.0.1", port, world, rank == 0, timedelta(seconds=100), **descriptor)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=group_timeout)
+            gpus.claim(rank, world), store=store, rank=rank, world_size=world, timeout=timedelta(seconds=group_timeout)
         )
         torch.save(work(), folder / f"{rank}.partial")
         os.rename(folder / f"{rank}.partial", folder / f"{rank}.result")

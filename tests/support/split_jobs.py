@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import unified_ckpt
 from tests.support import models, split_models
 from tests.support.engines import Layout, Run, assert_continues
+from tests.support.gpus import device
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import logged, run_ranks
 from tests.support.split_oracle import Atlas
@@ -80,12 +81,13 @@ class Hand:
 
 class Job:
     def __init__(self, grid, make_model, seed=0, prepare=lambda model: None):
-        deepspeed.init_distributed("gloo")
+        deepspeed.init_distributed(dist.get_backend())
         self.grid, self.make_model, whole = grid, make_model, models.build(make_model, seed)
         self.atlas = Atlas(whole, seed)
         model, mpu = make_model.split(whole, grid) if isinstance(make_model, Hand) else (whole, None)
         prepare(model)
         if grid.stage is None:
+            model.to(device())
             self.engine, self.model = None, model if isinstance(make_model, Hand) else self._with_dtensors(model)
             self.optimizer = torch.optim.AdamW(models.two_groups(model), lr=1e-2, foreach=False)
             self.scheduler = self._schedule(self.optimizer)
@@ -138,7 +140,7 @@ class Job:
         return made
 
     def _with_dtensors(self, model):
-        mesh = init_device_mesh("cpu", (self.grid.dp, self.grid.tp), mesh_dim_names=("dp", "tp"))
+        mesh = init_device_mesh(device().type, (self.grid.dp, self.grid.tp), mesh_dim_names=("dp", "tp"))
         if self.grid.tp > 1:
             plan = {f"self_attn.{kind}_proj": ColwiseParallel() for kind in "qkv"}
             plan |= {f"mlp.{kind}_proj": ColwiseParallel(use_local_output=False) for kind in ("gate", "up")}

@@ -35,7 +35,7 @@ class Atlas:
         names, mine = {param: name for name, param in model.named_parameters()}, {}
         for param, name in names.items():
             mine[name, "live"] = mine[name, "weight"] = _live(param)
-        mine |= {(names[param], slot): value for param, slot, value in _optimizer_state(optimizer)}
+        mine |= {(names[param], slot): _local(value) for param, slot, value in _optimizer_state(optimizer)}
         wholes = {}
         for places, held in _everyones((self.places, mine)):
             for (name, slot), value in held.items():
@@ -56,7 +56,7 @@ class Atlas:
 
 
 def _local(value):
-    return (value.to_local() if isinstance(value, DTensor) else torch.as_tensor(value)).detach().clone()
+    return (value.to_local() if isinstance(value, DTensor) else torch.as_tensor(value)).detach().to("cpu", copy=True)
 
 
 def _live(param):

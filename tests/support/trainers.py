@@ -12,6 +12,7 @@ from accelerate import DistributedType, PartialState
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tests.support import models
+from tests.support.gpus import device
 from tests.support.oracle import engine_state, torch_state
 from tests.support.ranks import logged, run_ranks
 
@@ -63,7 +64,7 @@ def arguments(folder, backend, arguments_class=TrainingArguments, ds_extra=(), *
             del os.environ[name]
     defaults = {
         "unified_checkpoint": True,
-        "use_cpu": True,
+        "use_cpu": device().type == "cpu",
         "per_device_train_batch_size": 3,
         "gradient_accumulation_steps": 2,
         "num_train_epochs": 2,

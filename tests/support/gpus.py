@@ -1,0 +1,29 @@
+"""With TEST_ON_GPUS=1, forked ranks train on GPUs over NCCL. Ranks share a GPU where there are too few."""
+
+import os
+
+import torch
+
+from tests.conftest import ON_GPUS
+
+_device = torch.device("cpu")
+
+
+def device():
+    """Where this rank trains."""
+    return _device
+
+
+def claim(rank, world):
+    """Give a new rank its device, and return the backend's name."""
+    global _device
+    if not ON_GPUS:
+        return "gloo"
+    count = torch.cuda.device_count()
+    _device = torch.device("cuda", rank % count)
+    if world > count:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"host{rank}", LOCAL_RANK=str(_device.index))
+    torch.cuda.set_device(_device)
+    torch.backends.cudnn.deterministic = True
+    return "nccl"
