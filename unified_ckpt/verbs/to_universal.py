@@ -51,7 +51,10 @@ def universal_outputs(source: Source) -> list[Output]:
         for slot, value in {"fp32": Key(name), **state.get(name, {})}.items():
             if isinstance(value, Key):
                 value = {"param": _streamed(catalog, value, torch.float32), **extra.get("tensors", {}).get(name, {})}
-            elif slot != "step":
+            elif slot == "step":
+                # Stages 1 and 2 hand it on as it is. torch's optimizers need a tensor, and DeepSpeed's take one.
+                value = torch.as_tensor(value, dtype=torch.float32, device="cpu")
+            else:
                 raise UnsupportedError(f"The universal format has no place for {slot} of {name}.")
             outputs.append(_output(check_name(f"zero/{name}/{slot}.pt", "parameter name"), value))
     model = _model_file(catalog, optimizer, states) | extra.get("model_file", {})
@@ -107,6 +110,7 @@ def _model_file(catalog: Catalog, optimizer: OptimizerInfo, states: dict[str, An
 
 def _optimizer_file(optimizer: OptimizerInfo, state: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
     groups = [{**group, "params": [number]} for number, group in enumerate(optimizer.groups)]
+    # Stage 3 gives one object to all its sub groups, each of which would advance a tensor. So a number stays one.
     steps = [state.get(group["params"][0], {}).get("step", 0) for group in optimizer.groups]
     inner = {"state": {number: {"step": step} for number, step in enumerate(steps)}, "param_groups": groups}
     content = {"ds_version": _RELEASE, "param_groups": groups, "optimizer_state_dict": inner}
