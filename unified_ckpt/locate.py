@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,17 +12,13 @@ from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError,
 from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.relay import Scouts
-from unified_ckpt.importers import importer_for, stock
+from unified_ckpt.importers import importer_for, runs, stock
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
 from unified_ckpt.verbs import background
 from unified_ckpt.verbs.retention import readable_manifest, save_ids
 
 T = TypeVar("T")
-TRAINER_FOLDER = re.compile(r"checkpoint[-_](\d+)")
-# Where Trainer and Accelerate have DeepSpeed save, inside their own checkpoint's folder.
-_ENGINE_FOLDER = re.compile(r"global_step\d+|pytorch_model")
-_POINTERS = (LATEST, "latest_universal")
 
 
 @dataclass
@@ -33,6 +28,8 @@ class Candidate:
     store: Store
     # The file that says so, if one does.
     named_by: str | None = None
+    # Whether it is only a guess, with an older one to try if its save never finished.
+    may_skip: bool = False
 
 
 class Locator:
@@ -44,22 +41,19 @@ class Locator:
         self.root = open_store(location)
         self._scouts = Scouts(team, self.root)
 
-    def use_first(self, tag: str | None, use: Callable[[Source, bool], T]) -> T:
-        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before.
-
-        `use` is also told whether there may be another to fall back to.
-        """
+    def use_first(self, tag: str | None, use: Callable[[Source], T]) -> T:
+        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before."""
         first: Exception | None = None
         passed: dict[str, Exception] = {}
-        for candidate, is_last in self._candidates(tag):
+        for candidate in self._candidates(tag):
             for path, error in list(passed.items())[-1:]:
                 self.team.warn(f"Passing over {path} for the checkpoint before it. {error}")
             try:
                 with self.team.attempt():
-                    source = self.open(candidate)
+                    source = self._open(candidate)
                     if tag is None and isinstance(source, UnifiedSource):
                         self._warn_of_later_saves(source.manifest.id, passed)
-                    return use(source, not is_last)
+                    return use(source)
             except CorruptCheckpointError as damage:
                 first = first or damage
                 passed[candidate.store.location] = damage
@@ -67,30 +61,30 @@ class Locator:
 
     def newest(self, tag: str | None = None) -> Source:
         """The checkpoint meant. Saves that never finished are passed over, but damaged ones are not."""
-        for candidate, is_last in self._candidates(tag):
-            if is_last or candidate.named_by or not self.is_unfinished(candidate.store):
-                return self.open(candidate)
+        for candidate in self._candidates(tag):
+            if not (candidate.may_skip and self._is_unfinished(candidate.store)):
+                return self._open(candidate)
             self.team.warn(f"Passing over {candidate.store.location}, whose save did not finish.")
         raise self._not_found(tag)
 
     def holds_unified(self, tag: str | None) -> bool:
         """Whether the checkpoint meant is in our format, whole or not."""
         try:
-            for candidate, _ in self._candidates(tag):
+            for candidate in self._candidates(tag):
                 if names := self.entries(candidate.store):
                     return MANIFEST in names or bool(save_ids(names))
-        except OptionError:  # a tag that only DeepSpeed's own loader accepts
+        except OptionError:  # a tag that only another program's loader accepts
             pass
         return False
 
     def meant(self, tag: str | None) -> Store | None:
         """The folder that `use_first` would try first."""
         try:
-            return next((candidate.store for candidate, _ in self._candidates(tag)), None)
+            return next((candidate.store for candidate in self._candidates(tag)), None)
         except (OptionError, CorruptCheckpointError):
             return None
 
-    def open(self, candidate: Candidate) -> Source:
+    def _open(self, candidate: Candidate) -> Source:
         store = candidate.store
         names = self.entries(store)
         if MANIFEST in names:
@@ -111,7 +105,7 @@ class Locator:
         """What any rank sees in a folder."""
         return {name: size for view in self._views(store.entries) for name, size in view.items()}
 
-    def is_unfinished(self, store: Store) -> bool:
+    def _is_unfinished(self, store: Store) -> bool:
         names = self.entries(store)
         return MANIFEST not in names and (bool(save_ids(names)) or not importer_for(names))
 
@@ -144,55 +138,54 @@ class Locator:
                 damage = error
         if damage:
             # The damaged copy may be the only one of a later save.
-            if not whole or max(save_ids(self.entries(store)), default="") > max(map(_age, whole)):
+            if not whole or max(save_ids(self.entries(store)), default="") > max(manifest.id for manifest in whole):
                 raise damage
             self.team.warn(f"Another node's copy is used. {damage}")
-        return max(whole, key=_age)
+        return max(whole, key=lambda manifest: manifest.id)
 
-    def _candidates(self, tag: str | None) -> Iterator[tuple[Candidate, bool]]:
-        """The folders to try, newest first, and whether each is the last."""
+    def _candidates(self, tag: str | None) -> Iterator[Candidate]:
+        """The folders to try, newest first."""
         store = self.root if tag is None else self.root.child(check_name(tag, "tag"))
         names = self.entries(store)
         if not names:
-            store = self._without_step_folder(store)
+            store = self._without_inner(store)
             names = self.entries(store)
         if MANIFEST in names or save_ids(names):
-            yield Candidate(store), True
+            yield Candidate(store)
             return
         folders = sorted(name for name, size in names.items() if size is None)
         pointer, pointed = self._pointed_at(store, names)
         if len(pointed) == 1:
             # The usual case reads no other manifest.
-            yield Candidate(store.child(pointed[0]), store.path(pointer)), not set(folders) - set(pointed)
+            yield Candidate(store.child(pointed[0]), store.path(pointer))
             rest = self._ranked(store, [name for name in folders if name not in pointed], fallback=True)
-        elif importer_for(names) and not pointed and not any(map(TRAINER_FOLDER.fullmatch, folders)):
-            yield Candidate(self._inner(store)), True
+        elif importer_for(names) and not pointed and not runs.numbered(folders):
+            yield Candidate(self._inner(store))
             return
         else:
             rest = self._ranked(store, sorted({*folders, *pointed}), fallback=False)
         for name in rest:
-            yield Candidate(self._inner(store.child(name))), name == rest[-1]
+            yield Candidate(self._inner(store.child(name)), may_skip=name != rest[-1])
 
     def _inner(self, store: Store) -> Store:
-        """A stock Trainer checkpoint keeps the engine's in a folder of its own."""
+        """Other programs nest one checkpoint in another."""
         names = self.entries(store)
         if MANIFEST in names or save_ids(names):
             return store
-        engines = [name for name, size in names.items() if size is None and _ENGINE_FOLDER.fullmatch(name)]
-        inner = self._pointed_at(store, names)[1] or sorted(engines, key=_numbers, reverse=True)
+        inner = self._pointed_at(store, names)[1] or runs.inner(name for name, size in names.items() if size is None)
         return store.child(inner[0]) if inner else store
 
-    def _without_step_folder(self, store: Store) -> Store:
-        """Scripts add `global_stepN` to a Trainer checkpoint's path for stock DeepSpeed. Ours has no such level."""
+    def _without_inner(self, store: Store) -> Store:
+        """Scripts add the inner folder's name to a checkpoint's path. Ours has no such level."""
         parent, name = store.parent()
-        step = re.fullmatch(r"global_step(\d+)", name)
-        if step and MANIFEST in self.entries(parent) and self._manifest(parent).step == int(step[1]):
+        step = runs.inner_step(name)
+        if step is not None and MANIFEST in self.entries(parent) and self._manifest(parent).step == step:
             return parent
         return store
 
     def _pointed_at(self, store: Store, names: Mapping[str, Any]) -> tuple[str, list[str]]:
         """The file that names the latest tag, and the tags that the ranks find in it."""
-        pointer = next((name for name in _POINTERS if names.get(name) is not None), None)
+        pointer = next((name for name in runs.POINTERS if names.get(name) is not None), None)
         if pointer is None:
             return LATEST, []
         texts = {
@@ -205,15 +198,13 @@ class Locator:
         except OptionError as error:
             self.team.warn(f"{store.path(pointer)} is damaged, so the newest checkpoint there is taken. {error}")
             return pointer, []
-        # People delete the engine's folder from a Trainer checkpoint to save space, and keep the weights.
-        gone = "trainer_state.json" in names and importer_for(names) and not names.keys() & tags
+        gone = runs.outlives_inner(names) and importer_for(names) and not names.keys() & tags
         return pointer, [] if gone else tags
 
     def _ranked(self, store: Store, folders: list[str], fallback: bool) -> list[str]:
         """The folders that hold checkpoints, or should, newest first."""
-        numbered = {name: int(match[1]) for name in folders if (match := TRAINER_FOLDER.fullmatch(name))}
-        if numbered and not fallback:
-            return sorted(numbered, key=lambda name: -numbered[name])
+        if not fallback and (numbered := runs.numbered(folders)):
+            return numbered
         orders: dict[str, Any] = {}
         for view in self._views(lambda: {name: _order(store.child(name), name) for name in folders}):
             for name, order in view.items():
@@ -240,10 +231,6 @@ class Locator:
         return CheckpointNotFoundError(f"There is no checkpoint at {store.location}: it is missing or empty.{hint}")
 
 
-def _age(manifest: Manifest) -> str:
-    return manifest.id
-
-
 def _listed(store: Store) -> dict[str, int | None]:
     """A folder that may not be ours, such as lost+found."""
     try:
@@ -254,20 +241,13 @@ def _listed(store: Store) -> dict[str, int | None]:
         raise
 
 
-def _numbers(name: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d+", name)]
-
-
 def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
     """A sort key: unpinned before pinned, then by the time of the save, then by the numbers in the name."""
-    names, numbers = _listed(store), _numbers(name)
+    names, numbers = _listed(store), runs.numbers(name)
+    if MANIFEST in names and (manifest := readable_manifest(store)):
+        return not manifest.pinned, manifest.id, numbers
     if MANIFEST in names:
-        manifest = readable_manifest(store)
-        return (
-            (not manifest.pinned, manifest.id, numbers)
-            if manifest
-            else (True, max(save_ids(names), default=""), numbers)
-        )
+        return True, max(save_ids(names), default=""), numbers
     return (True, "", numbers) if importer_for(names) and not save_ids(names) else None
 
 

@@ -12,8 +12,8 @@ from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.pickles import fields
 from unified_ckpt.importers.state import scheduler_section
 from unified_ckpt.storage import Store
+from unified_ckpt.verbs.skeleton import TRAINER_STATE
 
-STATE_FILE = "trainer_state.json"
 _MOST_BYTES = 1 << 30
 
 
@@ -21,9 +21,9 @@ def add_state(source: Imported) -> None:
     # Under DeepSpeed, the engine's files are one level down.
     store = source.store.parent()[0] if source.format in ("deepspeed", "universal") else source.store
     names = store.entries()
-    if store is not source.store and not (STATE_FILE in names or "random_states_0.pkl" in names):
+    if store is not source.store and not (TRAINER_STATE in names or "random_states_0.pkl" in names):
         return
-    data = store.read(STATE_FILE, _MOST_BYTES)
+    data = store.read(TRAINER_STATE, _MOST_BYTES)
     if file := next((name for name in ("scheduler.pt", "scheduler.bin") if name in names), None):
         source.sections["scheduler"] = scheduler_section(source, source.load(file, store))
     if "scaler.pt" in names and (scaler := source.load("scaler.pt", store)):
@@ -38,10 +38,10 @@ def _add_progress(source: Imported, store: Store, names: Collection[str], data: 
         state = json.loads(text)
         step = int(state["global_step"])
     except (ValueError, KeyError, TypeError) as error:
-        raise CorruptCheckpointError(f"{store.path(STATE_FILE)} is truncated or damaged: {error}.") from None
+        raise CorruptCheckpointError(f"{store.path(TRAINER_STATE)} is truncated or damaged: {error}.") from None
     catalog = source.catalog
     if catalog.step not in (None, step):
-        source.note(f"{STATE_FILE} is at step {step} and the engine at step {catalog.step}.")
+        source.note(f"{TRAINER_STATE} is at step {step} and the engine at step {catalog.step}.")
     catalog.step = step
     args = fields(source.load("training_args.bin", store)) if "training_args.bin" in names else {}
     generators = [name for name in names if name.startswith("rng_state") and name.endswith(".pth")]

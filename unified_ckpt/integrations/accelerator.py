@@ -181,7 +181,7 @@ def _load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: An
             strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
             optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
             request = engine.request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
-            return locator.use_first(None, lambda source, _: _load_all(accelerator, team, source, request))
+            return locator.use_first(None, lambda source: _load_all(accelerator, team, source, request))
     return stock(accelerator, input_dir, *args, **kwargs)
 
 

@@ -46,4 +46,4 @@ def check_at_start(team: Team, job: Job, options: Options, omit: Collection[str]
 
 def resume(team: Team, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
-    return Locator(team, location).use_first(tag, lambda source, _: load(team, make_job(), source, request))
+    return Locator(team, location).use_first(tag, lambda source: load(team, make_job(), source, request))

@@ -132,7 +132,7 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
     options = configured(engine)
     team = Team((options or Options()).timeout)
 
-    def use(source: Source, _: bool) -> tuple[str, Any]:
+    def use(source: Source) -> tuple[str, Any]:
         if given["custom_load_fn"] is not None:
             raise UnsupportedError(f"custom_load_fn needs a stock state dict, and {source.path} holds none.")
         if served and request.optimizer and source.optimizer:

@@ -16,6 +16,7 @@ from unified_ckpt.errors import OptionError, StorageError, some
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import LocalStore, Store, open_store
 from unified_ckpt.verbs.export import WRITERS, Output, stored_slabs, windows
+from unified_ckpt.verbs.skeleton import HOME_FILES, TRAINER_STATE
 
 _SIDE_FILE = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template)\.\w+|.*\.(model|tiktoken)"
@@ -86,9 +87,9 @@ def side_files(homes: Sequence[Store], trainer: bool) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for home in homes:
         entries = home.entries()
-        if entries.keys() & {"config.json", "adapter_config.json", "trainer_state.json"}:
+        if entries.keys() & HOME_FILES:
             for name, size in entries.items():
-                wanted = _SIDE_FILE.fullmatch(name) and name not in files and (trainer or name != "trainer_state.json")
+                wanted = _SIDE_FILE.fullmatch(name) and name not in files and (trainer or name != TRAINER_STATE)
                 if wanted and size is not None and size < 64 << 20:
                     files[name] = home.read(name, size) or b""
     return files

@@ -15,6 +15,9 @@ from unified_ckpt.storage import Store, open_store
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+TRAINER_STATE = "trainer_state.json"
+# A folder that has one of these is where a model's config and tokenizer files belong.
+HOME_FILES = frozenset([CONFIG, ADAPTER_CONFIG, TRAINER_STATE])
 # Models whose names and layouts on the Hub are those in memory.
 UNCONVERTED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "olmo2", "granite")
 
@@ -30,7 +33,7 @@ def read_json(store: Store, name: str) -> dict[str, Any]:
 def homes(source: Source) -> list[Store]:
     """Where config files are looked for: the folder that the user named, and the checkpoint's or else the one above."""
     store = open_store(source.path)
-    own = store if {CONFIG, ADAPTER_CONFIG, "trainer_state.json"} & store.entries().keys() else store.parent()[0]
+    own = store if HOME_FILES & store.entries().keys() else store.parent()[0]
     given = str(source.facts.get("config") or "")
     if not given:
         return [own]
