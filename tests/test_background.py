@@ -1,7 +1,6 @@
 """A background save holds exactly the step that asked for it, while training goes on."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -17,7 +16,6 @@ from tests import test_nvme
 from tests.support import models, split_models
 from tests.support.engines import OFFLOAD, Layout, adamw, make_engine, train
 from tests.support.faults import on_nodes
-from tests.support.oracle import assert_same_state, torch_state
 from tests.support.plain import train_plain, wrapped
 from tests.support.ranks import error_of, run_ranks
 from tests.support.split_jobs import Grid, Hand, Job
@@ -278,25 +276,3 @@ unified_ckpt.save(sys.argv[1], model, async_save=True)
     assert "The background save of" in bad.communicate()[1] and bad.returncode == 1
     assert (good.communicate()[1], good.returncode) == ("", 0)
     unified_ckpt.open(tmp_path / "good").verify()
-
-
-def test_across_hosts_a_replicated_tensor_is_read_once(tmp_path):
-    def build(seed):
-        torch.manual_seed(seed)
-        model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
-        optimizer = adamw(model.parameters())
-        model(torch.randn(2, 600)).sum().backward()
-        optimizer.step()
-        return model, optimizer
-
-    def work():
-        socket.gethostname = lambda: f"node{dist.get_rank()}"
-        first, second, sizes, read_into = build(1), build(2), [], LocalStore.read_into
-        unified_ckpt.save(tmp_path, *first)
-        LocalStore.read_into = lambda *args: (sizes.append(len(args[3])), read_into(*args))
-        unified_ckpt.load(tmp_path, *second)
-        assert_same_state(torch_state(*second), torch_state(*first))
-        return sum(sizes)
-
-    read = run_ranks(3, work)
-    assert sum(read) < 1.1 * sum(file.stat().st_size for file in tmp_path.glob("*/*")) and max(read) < 1.1 * min(read)

@@ -121,8 +121,8 @@ def test_any_boxes_read_back_from_files_of_many_blocks_and_only_their_ranges_are
         assert torch.equal(file.get_tensor("weight/deep[0:37,0:41,0:503]"), model.deep)
 
     source, sizes = open_source(tmp_path), []
-    read_into = type(source.store).read_into
-    monkeypatch.setattr(type(source.store), "read_into", lambda *args: (sizes.append(len(args[3])), read_into(*args)))
+    read = type(source.store).read_once
+    monkeypatch.setattr(type(source.store), "read_once", lambda *args: (sizes.append(len(args[3])), read(*args)))
     for turn in range(20):
         wanted = [(name, some_box(chance, t.shape)) for name, t in model.named_buffers() for _ in range(2)]
         dtype = torch.float32 if turn % 4 else torch.bfloat16
@@ -133,4 +133,4 @@ def test_any_boxes_read_back_from_files_of_many_blocks_and_only_their_ranges_are
     sizes.clear()
     third = torch.empty(1_000_000)
     source.fill([Fragment(Key("long"), Box((1_000_003,), (1_000_000,)), third)])
-    assert torch.equal(third, model.long[1_000_003:2_000_003]) and sum(sizes) < 1.1 * third.nbytes
+    assert torch.equal(third, model.long[1_000_003:2_000_003]) and 1 <= sum(sizes) / third.nbytes < 1.1

@@ -105,6 +105,7 @@ def test_a_commit_that_reached_one_node_counts_and_keeps_the_others_data(states,
 
 
 def test_more_than_a_bucket_travels_in_several(tmp_path, monkeypatch):
+    monkeypatch.setattr("unified_ckpt.verbs.read_once._WORTH_SENDING", 1 << 40)
     monkeypatch.setattr(relay, "BUCKET_BYTES", relay.CHUNK_BYTES)
 
     def model(seed):

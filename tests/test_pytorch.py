@@ -134,3 +134,14 @@ def test_state_that_belongs_to_no_parameter_returns_and_a_wrapped_optimizer_is_r
         return optimizers[1].state["k"].item(), error_of(unified_ckpt.save, tmp_path, first, lookahead)[0]
 
     assert run_ranks(1, work) == [(3, unified_ckpt.UnsupportedError)]
+
+
+def test_equal_steps_are_stored_once_and_come_back_as_separate_tensors(tmp_path):
+    def work():
+        model, optimizer = wrapped("ddp", seed=1)
+        train_plain(model, optimizer, range(2))
+        unified_ckpt.save(tmp_path, model, optimizer)
+
+    run_ranks(1, work)
+    steps = [state["step"] for state in unified_ckpt.open(tmp_path).optimizer_state.values()]
+    assert len(steps) > 1 and {step.add_(1).item() for step in steps} == {3}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -68,7 +69,7 @@ class Checkpoint:
         state = state_by_name(self._source.catalog, optimizer)
 
         def value(item: Any) -> Any:
-            return self._source.read(item) if isinstance(item, Key) else item
+            return self._source.read(item) if isinstance(item, Key) else copy.deepcopy(item)
 
         return _Lazy(state, lambda name: _Lazy(state[name], lambda slot: value(state[name][slot]), {}), self.aliases)
 

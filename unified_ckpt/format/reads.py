@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -27,6 +27,10 @@ class Read:
     # Checks the bytes and, unless they were read into place, copies them there.
     use: Callable[[memoryview], None]
     into: memoryview | None = None
+    # Whether a load is likely to read the same bytes next.
+    again: bool = False
+    # The GPU that the bytes go to, if any.
+    device: torch.device | None = None
 
 
 def plan_entry(file: str, entry: Entry, stored: Box, targets: Sequence[Fragment]) -> Iterator[Read]:
@@ -48,9 +52,11 @@ def plan_entry(file: str, entry: Entry, stored: Box, targets: Sequence[Fragment]
         if b - a >= _WORTH_A_READ and sum(start < b and a < stop for start, stop in ranges) == 1
     ]
 
+    device = next((target.data.device for target in targets if target.data.is_cuda), None)
+
     def staged(start: int, stop: int) -> Iterator[Read]:
         for a, b in _chunks(start, stop):
-            yield Read(file, entry.offset + a, b - a, partial(_scatter, entry, stored, targets, a))
+            yield Read(file, entry.offset + a, b - a, partial(_scatter, entry, stored, targets, a), device=device)
 
     for start, stop in _merged(ranges):
         for first, last, origin, view in direct:
@@ -65,7 +71,7 @@ def plan_entry(file: str, entry: Entry, stored: Box, targets: Sequence[Fragment]
 
 def plan_check(file: str, entry: Entry) -> Iterator[Read]:
     for start, stop in _chunks(0, entry.nbytes):
-        yield Read(file, entry.offset + start, stop - start, partial(entry.check, start))
+        yield Read(file, entry.offset + start, stop - start, partial(entry.check, start), again=True)
 
 
 def plan_copy(file: str, offset: int, into: bytearray) -> Iterator[Read]:
@@ -111,8 +117,7 @@ def join_neighbours(reads: Sequence[Read]) -> list[Read]:
         else:
             runs.append([read])
     return [
-        Read(run[0].file, run[0].offset, sum(r.size for r in run), partial(_share, run)) if run[1:] else run[0]
-        for run in runs
+        replace(run[0], size=sum(r.size for r in run), use=partial(_share, run)) if run[1:] else run[0] for run in runs
     ]
 
 
@@ -126,11 +131,14 @@ def perform(store: Store, reads: Sequence[Read]) -> None:
     pending = iter(reads)
     lock, failed = threading.Lock(), threading.Event()
     largest = max((read.size for read in reads if read.into is None), default=0)
+    device = next((read.device for read in reads if read.device is not None), None)
 
     # Threads start outside the caller's autograd mode, and its tensors may have been made in inference mode.
     @torch.inference_mode()
     def work() -> None:
-        staging = as_bytes(torch.empty(largest, dtype=torch.uint8, device="cpu"))
+        if device is not None:
+            torch.cuda.set_device(device)  # or this thread would make a context on device 0
+        staging = as_bytes(torch.empty(largest, dtype=torch.uint8, device="cpu", pin_memory=device is not None))
         while not failed.is_set():
             with lock:
                 read = next(pending, None)
@@ -138,7 +146,7 @@ def perform(store: Store, reads: Sequence[Read]) -> None:
                 return
             buffer = staging[: read.size] if read.into is None else read.into
             try:
-                store.read_into(read.file, read.offset, buffer)
+                (store.read_into if read.again else store.read_once)(read.file, read.offset, buffer)
                 read.use(buffer)
             except BaseException:
                 failed.set()

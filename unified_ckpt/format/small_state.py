@@ -6,6 +6,7 @@ import argparse
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,10 @@ def _load(data: bytes | memoryview) -> Any:
 
 def _round_trip(value: Any) -> bytes | None:
     buffer = io.BytesIO()
+    # A view would drag its whole storage along, and a device tag would make equal ranks differ.
+    on_host = cache(lambda tensor: tensor.detach().to("cpu", copy=True))
     try:
-        # A view would drag its whole storage along, and a device tag would make equal ranks differ.
-        torch.save(tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), value), buffer)
+        torch.save(tree_map_only(torch.Tensor, on_host, value), buffer)
         _load(buffer.getvalue())
     except Exception:
         return None

@@ -86,6 +86,10 @@ class Store(ABC):
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         """Fill the buffer. A missing or short file is a CorruptCheckpointError."""
 
+    def read_once(self, name: str, offset: int, buffer: memoryview) -> None:
+        """The same, for bytes that are not worth keeping in a cache."""
+        self.read_into(name, offset, buffer)
+
     @abstractmethod
     def create(self, name: str, most_bytes: int) -> Sink: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -11,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from io import FileIO
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from unified_ckpt.storage.base import Bytes, Sink, Store, is_unpublished, unpubl
 _BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
 _SECTOR = 4096
+_LEAST_DIRECT_READ = 1 << 20
 
 
 @contextmanager
@@ -50,6 +53,65 @@ def _make_folders(path: str) -> None:
         _make_folders(parent)
         os.makedirs(path, exist_ok=True)
         _sync_folder(parent)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[FileIO]:
+    with _explained("read", path):
+        try:
+            file = FileIO(os.open(path, os.O_RDONLY))
+        except FileNotFoundError:
+            raise CorruptCheckpointError(f"{path} is missing.") from None
+        file.name = path
+        with file:
+            yield file
+
+
+def _read_all(file: FileIO, offset: int, buffer: memoryview) -> None:
+    done = 0
+    while done < len(buffer):
+        count = os.preadv(file.fileno(), [buffer[done:]], offset + done)
+        if not count:
+            raise CorruptCheckpointError(f"{file.name} is truncated: it ends before byte {offset + done + 1:,}.")
+        done += count
+
+
+def _set_direct(descriptor: int, on: bool) -> bool:
+    """Bypass the page cache, whose growth costs more than the disk does and evicts the training data."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) if on else 0)
+    except OSError:
+        return False
+    return True
+
+
+def _is_cold(descriptor: int, offset: int) -> bool:
+    """Whether the byte is known not to be cached. Network mounts cannot tell, and keep their read-ahead."""
+    try:
+        os.preadv(descriptor, [bytearray(1)], offset, getattr(os, "RWF_NOWAIT", 0))
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
+def _read_direct(descriptor: int, offset: int, buffer: memoryview) -> tuple[int, int]:
+    """Fill the middle of the buffer past the page cache, where that pays. Returns the range that was filled."""
+    if len(buffer) < _LEAST_DIRECT_READ or not hasattr(os, "posix_fadvise"):
+        return 0, 0
+    # Without this, the look into the cache and the two ends would each start a read-ahead.
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    if not (_is_cold(descriptor, offset + len(buffer) // 2) and _set_direct(descriptor, True)):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
+        return 0, 0
+    # The file and the memory both need whole sectors, so the bytes land a little off and are then moved.
+    address = np.frombuffer(buffer, np.uint8).ctypes.data
+    start, landing, count = -offset % _SECTOR, -address % _SECTOR, 0
+    size = (len(buffer) - max(start, landing)) // _SECTOR * _SECTOR
+    with suppress(OSError):  # the ordinary read that follows reports what is wrong
+        count = os.preadv(descriptor, [buffer[landing : landing + size]], offset + start)
+    _set_direct(descriptor, False)
+    ctypes.memmove(address + start, address + landing, count)
+    return start, start + count
 
 
 class LocalStore(Store):
@@ -91,21 +153,14 @@ class LocalStore(Store):
         return None
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        path = self.path(name)
-        with _explained("read", path):
-            try:
-                descriptor = os.open(path, os.O_RDONLY)
-            except FileNotFoundError:
-                raise CorruptCheckpointError(f"{path} is missing.") from None
-            try:
-                done = 0
-                while done < len(buffer):
-                    count = os.preadv(descriptor, [buffer[done:]], offset + done)
-                    if not count:
-                        raise CorruptCheckpointError(f"{path} is truncated: it ends before byte {offset + done + 1:,}.")
-                    done += count
-            finally:
-                os.close(descriptor)
+        with _opened(self.path(name)) as file:
+            _read_all(file, offset, buffer)
+
+    def read_once(self, name: str, offset: int, buffer: memoryview) -> None:
+        with _opened(self.path(name)) as file:
+            start, stop = _read_direct(file.fileno(), offset, buffer)
+            _read_all(file, offset, buffer[:start])
+            _read_all(file, offset + stop, buffer[stop:])
 
     def create(self, name: str, most_bytes: int) -> Sink:
         return _LocalSink(self.path(name), most_bytes)
@@ -142,7 +197,7 @@ class _LocalSink(Sink):
             _make_folders(os.path.dirname(path))
             self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._open = True
-        self._direct = most_bytes >= _BUFFER_BYTES and self._set_direct(True)
+        self._direct = most_bytes >= _BUFFER_BYTES and _set_direct(self._descriptor, True)
 
     def write(self, data: Bytes) -> None:
         rest = np.frombuffer(data, np.uint8)
@@ -161,7 +216,7 @@ class _LocalSink(Sink):
         while self._pending:
             self._reclaim()
         if self._direct:
-            self._set_direct(False)  # the tail is not whole sectors
+            _set_direct(self._descriptor, False)  # the tail is not whole sectors
         self._store(self._buffer[: self._held], self._written)
         with _explained("write", self._path):
             os.fsync(self._descriptor)
@@ -186,14 +241,6 @@ class _LocalSink(Sink):
         future.result()
         return buffer
 
-    def _set_direct(self, on: bool) -> bool:
-        """Bypass the page cache, whose growth costs more than the disk does and evicts the training data."""
-        try:
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) if on else 0)
-        except OSError:
-            return False
-        return True
-
     def _store(self, buffer: np.ndarray, offset: int) -> None:
         with _explained("write", self._path):
             done, retried = 0, False
@@ -202,7 +249,7 @@ class _LocalSink(Sink):
                     done += os.pwrite(self._descriptor, buffer[done:].data, offset + done)
                 except OSError as error:
                     # Some mounts accept the flag and then refuse the writes.
-                    if error.errno != errno.EINVAL or retried or not self._set_direct(False):
+                    if error.errno != errno.EINVAL or retried or not _set_direct(self._descriptor, False):
                         raise
                     retried = True
 

@@ -1,44 +1,87 @@
-"""Filling fragments such that a tensor which every rank wants whole is read by one, and sent to the rest."""
+"""Filling fragments such that what several ranks want is read by one of them, and sent to the rest."""
 
 from __future__ import annotations
 
-import socket
 from collections import Counter
 
 import torch
 import torch.distributed as dist
+import xxhash
 
 from unified_ckpt.comm import Team
 from unified_ckpt.fragment import Fragment, Key
 from unified_ckpt.source import Source
 
-_WORTH_SENDING = 1 << 20
+_WORTH_SENDING = 1 << 18
 
 
 def fill(team: Team, source: Source, fragments: list[Fragment], rank: int | None) -> None:
-    shared = _wanted_by_all(team, source, fragments)
-    load, readers = [0] * team.size, {}
-    for key in sorted(shared, key=lambda key: (-shared[key].nbytes, key)):
-        readers[key] = load.index(min(load))
-        load[readers[key]] += shared[key].nbytes
-    source.fill([f for f in fragments if readers.get(f.key, team.rank) == team.rank], rank)
+    # Reads land from other threads, which are not in the caller's stream.
+    for device in {f.data.device for f in fragments if not f.data.is_cpu}:
+        torch.accelerator.synchronize(device)
+    sendable = _sendable(team, source, fragments)
+    common = _wanted_by_all(team, source, sendable)
+    rest = [fragment for key, fragment in sendable.items() if key not in common]
+    twins = _twins(team, rest)
+    by_reader = _dealt([sendable[key] for key in common], team.size)
+    by_twin = _dealt(rest, len(twins) or 1)
+    mine = by_reader[team.rank] + by_twin[twins.index(team.rank) if twins else 0]
+    others = {id(fragment) for fragment in sendable.values()} - set(map(id, mine))
+    source.fill([fragment for fragment in fragments if id(fragment) not in others], rank)
     team.barrier()
-    for key, reader in readers.items():
-        dist.broadcast(shared[key].view(-1).view(torch.uint8), reader)
+    for reader, part in enumerate(by_reader):
+        for fragment in part:
+            dist.broadcast(_bytes(fragment), reader)
+    if twins:
+        _pass_round(team, twins, by_twin)
 
 
-def _wanted_by_all(team: Team, source: Source, fragments: list[Fragment]) -> dict[Key, torch.Tensor]:
-    device = team.device
-    # On one host, the page cache hands out a local file faster than gloo can.
-    cached = device.type == "cpu" and "://" not in source.path and len(team.distinct(socket.gethostname())[0]) == 1
-    if team.size == 1 or cached:
-        return {}
-    counts = Counter(fragment.key for fragment in fragments)
-    whole = {
-        (*f.key, str(f.data.dtype)): f.data
-        for f in fragments
-        if counts[f.key] == 1 and f.key not in source.varies and f.box.size == source.catalog.tensors[f.key].shape
+def _sendable(team: Team, source: Source, fragments: list[Fragment]) -> dict[Key, Fragment]:
+    device, counts = team.device, Counter(fragment.key for fragment in fragments)
+    return {
+        f.key: f
+        for f in sorted(fragments, key=lambda f: f.key)
+        if team.size > 1 and counts[f.key] == 1 and f.key not in source.varies
         if f.data.nbytes >= _WORTH_SENDING and f.data.device == device and f.data.is_contiguous()
     }
-    first, *others = team.distinct(sorted(whole))[0]
-    return {Key(*entry[:2]): whole[entry] for entry in set(first).intersection(*others)}
+
+
+def _wanted_by_all(team: Team, source: Source, sendable: dict[Key, Fragment]) -> dict[Key, None]:
+    whole = [(*k, str(f.data.dtype)) for k, f in sendable.items() if f.box.size == source.catalog.tensors[k].shape]
+    # Only what rank 0 wants can be wanted by all, so the others answer with a byte for each of those.
+    first, mine = team.broadcast(whole), set(whole)
+    answers = team.distinct(bytes(entry in mine for entry in first))[0]
+    return {Key(*entry[:2]): None for entry, *wanted in zip(first, *answers) if all(wanted)}
+
+
+def _twins(team: Team, wanted: list[Fragment]) -> list[int]:
+    """The ranks that want just what this one does, as HSDP's replicas do. Empty if no rank has a twin."""
+    listed = repr([(f.key, f.box, f.data.dtype) for f in wanted] or team.rank)
+    digests = team.all_gather(xxhash.xxh3_128_digest(listed.encode()))
+    return [n for n, digest in enumerate(digests) if digest == digests[team.rank] and len(set(digests)) < team.size]
+
+
+def _dealt(fragments: list[Fragment], hands: int) -> list[list[Fragment]]:
+    dealt: list[list[Fragment]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for fragment in sorted(fragments, key=lambda fragment: -fragment.data.nbytes):
+        lightest = loads.index(min(loads))
+        dealt[lightest].append(fragment)
+        loads[lightest] += fragment.data.nbytes
+    return dealt
+
+
+def _pass_round(team: Team, twins: list[int], parts: list[list[Fragment]]) -> None:
+    """A ring needs no new process group, and only two connections a rank."""
+    # NCCL needs all ranks in a group's first call.
+    dist.all_reduce(torch.zeros(1, device=team.device))
+    me, count = twins.index(team.rank), len(twins)
+    for turn in range(count - 1):
+        moves = [dist.P2POp(dist.isend, _bytes(f), twins[(me + 1) % count]) for f in parts[me - turn]]
+        moves += [dist.P2POp(dist.irecv, _bytes(f), twins[me - 1]) for f in parts[me - turn - 1]]
+        for move in dist.batch_isend_irecv(moves) if moves else ():
+            move.wait()
+
+
+def _bytes(fragment: Fragment) -> torch.Tensor:
+    return fragment.data.view(-1).view(torch.uint8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,7 @@ def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
 
 
 def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo | None:
+    mine = mine and replace(mine, scalars=_pooled(mine.scalars))
     encoded = team.distinct(mine and small_state.encode(vars(mine), "optimizer"))[0]
     parts = [OptimizerInfo(**small_state.decode(data, "The optimizer's state")) for data in encoded if data]
     if not parts:
@@ -148,7 +150,21 @@ def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo |
         merged.opaque_names |= part.opaque_names
         merged.opaque_values = part.opaque_values | merged.opaque_values
     merged.groups = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
-    return merged
+    return replace(merged, scalars=_pooled(merged.scalars))
+
+
+def _pooled(scalars: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """One tensor for each value. A `step` of its own for every parameter would take most of a save's planning."""
+    pool: dict[Any, torch.Tensor] = {}
+
+    @cache
+    def first(tensor: torch.Tensor) -> torch.Tensor:
+        return pool.setdefault((tensor.dtype, tensor.shape, repr(tensor.item())), tensor)
+
+    return {
+        name: {slot: first(value) if torch.is_tensor(value) else value for slot, value in values.items()}
+        for name, values in scalars.items()
+    }
 
 
 def _edited_copies(team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]) -> list[Fragment]:
