@@ -18,7 +18,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
 )
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.buckets"]
+pytest_plugins = [] if ON_GPUS else ["tests.support.buckets"]
 
 
 def pytest_pyfunc_call(pyfuncitem):
