@@ -20,8 +20,9 @@ from tests.support.engines import Layout, Run, assert_continues, make_engine, re
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import run_ranks
 from tests.support.stock import SAMPLES, command, fingerprint, flip, opened_state, report, stock_run
+from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.locate import open_source
-from unified_ckpt.verbs import convert, export, skeleton
+from unified_ckpt.verbs import export, skeleton
 
 OLD = SAMPLES / "ds0.16-z2-roundrobin"
 UNIVERSAL = {"checkpoint": {"load_universal": True}}
@@ -198,7 +199,7 @@ def test_bad_arguments(args, code, said, tmp_path, monkeypatch):
 
 def test_tensors_larger_than_every_buffer_convert_and_export(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "WINDOW_BYTES", 1 << 20)
-    model = torch.nn.Linear(1031, 2 * convert.CHUNK_BYTES // 4000)
+    model = torch.nn.Linear(1031, 2 * CHUNK_BYTES // 4000)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     command("convert", tmp_path, tmp_path / "a")
     command("convert", tmp_path / "a", tmp_path / "b", "--to", "universal")

@@ -48,6 +48,8 @@ class Checkpoint:
         self.step = source.catalog.step
         self.world_size = source.catalog.world_size
         self.aliases: Mapping[str, str] = source.catalog.aliases
+        # Empty for an exact checkpoint.
+        self.lossy: Mapping[str, Any] = source.catalog.lossy.options()
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path!r}: {self.format}, step {self.step}, {len(self.weights)} weights>"

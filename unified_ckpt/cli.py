@@ -171,6 +171,15 @@ def convert(
     weights_only: Annotated[
         bool, typer.Option("--allow-no-optimizer", help="Go on if the optimizer state is lost or has no names.")
     ] = False,
+    precision: Annotated[
+        str,
+        typer.Option(
+            "--optimizer-precision", "--optimizer_precision", metavar="exact|bf16|int8|int4", help="Round the moments."
+        ),
+    ] = "exact",
+    no_masters: Annotated[
+        bool, typer.Option("--no-master-weights", help="Store the weights in training precision only.")
+    ] = False,
     names: Names = None,
     config: Config = None,
     facts: Facts = None,
@@ -187,14 +196,16 @@ def convert(
         bool, typer.Option("--keep_temp_folder", "--no_strict", "--inject_missing_state", hidden=True)
     ] = False,
 ) -> None:
-    """Rewrite a checkpoint in the unified format, or for stock DeepSpeed. Resuming needs neither."""
+    """Rewrite a checkpoint in the unified format, smaller if asked, or for stock DeepSpeed. Resuming needs neither."""
     with _session(as_json) as (commands, bars):
+        shrinking = {"optimizer_precision": precision, "save_master_weights": not no_masters}
+        options = commands.Options().updated(shrinking, "the flags")
         paths = [path for path in (input_folder, source, destination, output_folder) if path is not None]
         if len(paths) != 2:
             raise OptionError(f"Expected a checkpoint to read and a folder to write, got {len(paths)} paths.")
         universal = to.value == "universal" if to else output_folder is not None
         opened = _open(paths[0], tag, config, facts, names, "universal" if universal else "unified")
-        report = commands.convert(opened, paths[1], universal, weights_only, force, bars)
+        report = commands.convert(opened, paths[1], universal, weights_only, options, force, bars)
     _show(report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"])
 
 
@@ -288,6 +299,7 @@ def _inspection(report: dict[str, Any]) -> Iterator[str]:
     rows = [
         ("path", report["path"]),
         ("format", report["format"]),
+        ("lossy", report["lossy"] and ", ".join(f"{key}={value}" for key, value in report["lossy"].items())),
         ("step", report["step"]),
         ("saved by", ", ".join(layout)),
     ]

@@ -17,6 +17,7 @@ import torch
 from unified_ckpt.errors import MismatchError, OptionError, UnsupportedError, log, some
 from unified_ckpt.fragment import ANY_FROZEN, MOMENT, OPAQUE, STATE, Catalog, Key
 from unified_ckpt.importers.base import Imported
+from unified_ckpt.options import Options
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import open_store, split_file
 from unified_ckpt.verbs import destination, skeleton
@@ -41,7 +42,7 @@ def inspect(source: Source) -> Report:
     for key, info in catalog.tensors.items():
         kind = "optimizer" if key.slot.startswith((MOMENT, OPAQUE)) else info.role
         counts[kind] += math.prod(info.shape)
-        sizes[kind] += info.nbytes
+        sizes[kind] += source.stored_bytes(key)
     absent = (
         [] if optimizer else ["optimizer state" + (f": {source.lacks_optimizer}" if source.lacks_optimizer else "")]
     )
@@ -57,6 +58,7 @@ def inspect(source: Source) -> Report:
     return {
         "path": source.path,
         "format": source.format,
+        "lossy": catalog.lossy.options() or None,
         "step": catalog.step,
         "world_size": catalog.world_size,
         "layout": catalog.layout,
@@ -81,7 +83,7 @@ def verify(source: Source, bars: Bars) -> Report:
     """Opening the checkpoint has already checked that its files are there and cover every tensor."""
     members = [m for file in source.files for m in file.members.values()] if isinstance(source, Imported) else []
     sizes = [member.size for member in members if member.crc is not None]
-    total = sum(sizes) if members else _bytes(source.catalog, source.catalog.tensors)
+    total = sum(sizes) if members else sum(map(source.stored_bytes, source.catalog.tensors))
     source.verify(bars("Verifying", total))
     source.states()
     unchecked = sorted({member.file.path for member in members if member.crc is None})
@@ -106,6 +108,7 @@ def export_optimizer(source: Source, file: str, keys: Keys, masters: bool, force
         raise OptionError(f"Expected the path of a file for --optimizer, got the folder {file}.")
     destination.refuse_existing(store, [name] if store.size(name) is not None else [], source, force)
     output = optimizer_output(name, source.catalog, source.optimizer, keys=keys, masters=masters)
+    _warn_if_lossy(source)
 
     def write(bars: Bars) -> Report:
         with store.writing(name, output.most_bytes) as sink, _checked(source, dict(output.wanted), bars):
@@ -121,6 +124,8 @@ def export_model(
     store, catalog = open_store(folder), source.catalog
     weights = {Key(n): info for n, info in catalog.weights().items() if frozen or info.role != "frozen"}
     cast = getattr(torch, dtype) if dtype else None
+    if catalog.lossy.masters and cast == torch.float32:
+        _warn_if_lossy(source)
     with (
         destination.folder_for(store, source, force, _WEIGHT_FILES) as staging,
         _checked(source, weights, bars) as checked,
@@ -140,7 +145,12 @@ def export_model(
     return {"model": store.location, "files": sorted(output.name for output in outputs)}
 
 
-def convert(source: Source, folder: str, universal: bool, weights_only: bool, force: bool, bars: Bars) -> Report:
+def convert(
+    source: Source, folder: str, universal: bool, weights_only: bool, options: Options, force: bool, bars: Bars
+) -> Report:
+    if universal and options.model_dump() != Options().model_dump():
+        raise OptionError("The universal format is always exact. Leave out the flags that shrink, or --to universal.")
+    _warn_if_lossy(source)
     if source.lacks_optimizer and not weights_only:
         raise MismatchError(
             f"Converting {source.path} would lose its optimizer state. {source.lacks_optimizer} "
@@ -159,11 +169,16 @@ def convert(source: Source, folder: str, universal: bool, weights_only: bool, fo
             beside = [Output.of_bytes(name, data) for name, data in {**files, **source.side_files}.items()]
             if source.side_files:  # like Trainer's own checkpoints, the folder opens with from_pretrained
                 beside += _weight_files(source, source.catalog, None, SHARD_BYTES, whole=True)
-            write_unified(source, staging, beside, progress)
+            write_unified(source, staging, beside, options, progress)
     if universal:
         parent, tag = store.parent()
         parent.write(LATEST_UNIVERSAL, tag.encode())
     return {"source": source.path, "path": store.location, "format": "universal" if universal else "unified"}
+
+
+def _warn_if_lossy(source: Source) -> None:
+    if source.catalog.lossy:
+        log.warning("%s is lossy: %s. So is what is made from it.", source.path, source.catalog.lossy)
 
 
 @contextmanager

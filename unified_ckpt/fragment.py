@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
@@ -14,6 +14,7 @@ from unified_ckpt.geometry import Box, Shape
 WEIGHT = "weight"  # a parameter or buffer: the master, where there is one
 WORKING = "working"  # the training-precision copy, only where it is not the cast master
 MOMENT = "optimizer."  # prefix of elementwise optimizer state, such as "optimizer.exp_avg"
+FIRST_MOMENT, SECOND_MOMENT = MOMENT + "exp_avg", MOMENT + "exp_avg_sq"
 OPAQUE = "opaque."  # prefix of optimizer state that belongs to one particular cut
 COPY = "copy"  # one rank's block of a parameter whose replicas differ
 STATE = "state"  # a section of small state, as bytes
@@ -21,6 +22,7 @@ STATE = "state"  # a section of small state, as bytes
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
 
 Role = Literal["parameter", "frozen", "buffer", "state"]
+Precision = Literal["exact", "bf16", "int8", "int4"]
 
 
 class Key(NamedTuple):
@@ -57,6 +59,33 @@ class Fragment:
         return self.data if box == self.box else self.data[box.slices(self.box)]
 
 
+@dataclass(frozen=True)
+class Lossy:
+    """What a checkpoint has lost of the job that was saved. It is false if that is nothing."""
+
+    masters: bool = False
+    optimizer_precision: Precision = "exact"
+
+    def __bool__(self) -> bool:
+        return self != Lossy()
+
+    def __str__(self) -> str:
+        rounded = self.optimizer_precision != "exact"
+        lost = ["the master weights were left out"] * self.masters
+        return " and ".join(lost + [f"the optimizer state was rounded to {self.optimizer_precision}"] * rounded)
+
+    def options(self) -> dict[str, Any]:
+        """The options that make a save lose this, or none."""
+        return (
+            {"save_master_weights": not self.masters, "optimizer_precision": self.optimizer_precision} if self else {}
+        )
+
+    def rounded_to(self, precision: Precision) -> Lossy:
+        """Storing values more finely than before does not bring them back."""
+        coarsest = max(self.optimizer_precision, precision, key=get_args(Precision).index)
+        return replace(self, optimizer_precision=coarsest)
+
+
 @dataclass
 class Catalog:
     """The whole tensors of a job or a checkpoint, whatever their cut."""
@@ -67,8 +96,14 @@ class Catalog:
     omitted: set[str] = field(default_factory=set)
     step: int | None = None
     world_size: int = 1
-    # How the job was laid out, for people. Only "model_parallel" is ever compared.
+    # How the job was laid out, in its adapter's words.
     layout: dict[str, str] = field(default_factory=dict)
+    lossy: Lossy = Lossy()
+
+    @property
+    def grid(self) -> str | None:
+        """A label that is equal in jobs whose ranks divide the model alike, or None if they do not divide it."""
+        return self.layout.get("model_parallel")
 
     def weights(self) -> dict[str, TensorInfo]:
         return {key.name: info for key, info in self.tensors.items() if key.slot == WEIGHT}

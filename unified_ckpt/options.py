@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from unified_ckpt.errors import OptionError
+from unified_ckpt.fragment import Precision
 
 FLAG = "unified_checkpoint"
 CONFIG = "unified_checkpoint_config"
@@ -53,6 +54,8 @@ class Options(BaseModel):
     save_model_weights: Switch = True
     global_batch: Annotated[Literal["keep", "new"], BeforeValidator(_word)] = "keep"
     remote_dir: Annotated[str, Field(min_length=1)] | None = None
+    save_master_weights: Switch = True
+    optimizer_precision: Annotated[Precision, BeforeValidator(_word)] = "exact"
 
     def updated(self, values: Mapping[str, Any], where: str = "the options") -> Options:
         for key in values:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from unified_ckpt.fragment import Capture, Catalog, Fragment, Key, OptimizerInfo
-from unified_ckpt.geometry import Box, Shape
+from unified_ckpt.geometry import Box, Shape, flat_boxes
 
 Progress = Callable[[int], None]
 
@@ -50,10 +50,22 @@ class Source(ABC):
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:  # noqa: B027
         """Test the checksums of these tensors, in a format where `fill` cannot do that as it reads."""
 
+    def stored_bytes(self, key: Key) -> int:
+        return self.catalog.tensors[key].nbytes
+
     @cached_property
     def optimizer(self) -> OptimizerInfo | None:
         fields = self.states().get("optimizer")
         return None if fields is None else OptimizerInfo(**fields)
+
+    def fill_range(self, flats: Mapping[Key, torch.Tensor], start: int, rank: int | None = None) -> None:
+        """Fill flat tensors with the row-major ranges that begin at the element `start`."""
+        fragments = []
+        for key, flat in flats.items():
+            boxes = flat_boxes(self.catalog.tensors[key].shape, start, start + len(flat))
+            views = flat.split([box.volume for box in boxes])
+            fragments += [Fragment(key, box, view.view(box.size)) for box, view in zip(boxes, views)]
+        self.fill(fragments, rank)
 
     def read(self, key: Key) -> torch.Tensor:
         info = self.catalog.tensors[key]

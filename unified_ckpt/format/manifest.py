@@ -6,9 +6,8 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -16,7 +15,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedError
 from unified_ckpt.format.layout import Layout
 from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, MOST_HEADER_BYTES
-from unified_ckpt.fragment import STATE, WEIGHT, Catalog, Key, Role, TensorInfo
+from unified_ckpt.fragment import (
+    FIRST_MOMENT,
+    MOMENT,
+    SECOND_MOMENT,
+    STATE,
+    WEIGHT,
+    Catalog,
+    Key,
+    Lossy,
+    Precision,
+    Role,
+    TensorInfo,
+)
 from unified_ckpt.geometry import covers_once
 from unified_ckpt.storage import check_name
 
@@ -111,6 +122,13 @@ class DerivedFile(_Record):
     digest: Digest
 
 
+class LossyRecord(_Record):
+    save_master_weights: bool
+    optimizer_precision: Precision
+    # A further column of the tensors.
+    encoding: Column[Literal["bf16", "signed8", "signed4", "root8", "root4", "adam8", "adam4"] | None]
+
+
 class Manifest(_Record):
     digest: Digest = _BLANK
     format: Literal["unified_ckpt"] = "unified_ckpt"
@@ -128,6 +146,38 @@ class Manifest(_Record):
     files: Annotated[Column[RankFile], Field(min_length=1, max_length=MOST_RANKS)]
     tensors: TensorColumns
     layouts: Annotated[Column[LayoutColumns], Field(max_length=MOST_TENSORS)]
+    # Left out of the file if it is None.
+    lossy: LossyRecord | None = None
+
+    @classmethod
+    def of(
+        cls,
+        catalog: Catalog,
+        layouts: Sequence[Layout],
+        numbers: Mapping[Key, int],
+        varies: Collection[Key],
+        encodings: Mapping[Key, Any],
+        **rest: Any,
+    ) -> Manifest:
+        keys, lost = list(catalog.tensors), catalog.lossy.options()
+        try:
+            return cls(
+                step=catalog.step,
+                job=catalog.layout,
+                aliases=catalog.aliases,
+                omitted=sorted(catalog.omitted),
+                varies=[number for number, key in enumerate(keys) if key in varies],
+                tensors=TensorColumns.of(catalog.tensors, [numbers[key] for key in keys]),
+                layouts=[LayoutColumns(**layout.columns()) for layout in layouts],
+                lossy=LossyRecord(**lost, encoding=list(map(encodings.get, keys))) if lost else None,
+                **rest,
+            )
+        except ValidationError as error:
+            raise UnsupportedError(f"This job does not fit in a manifest: {_first_fault(error)}.") from None
+
+    def encodings(self) -> dict[Key, str]:
+        rows = zip(self.tensors.name, self.tensors.slot, self.lossy.encoding if self.lossy else ())
+        return {Key(name, slot): encoding for name, slot, encoding in rows if encoding}
 
     @model_validator(mode="after")
     def _limit_boxes(self) -> Manifest:
@@ -136,7 +186,8 @@ class Manifest(_Record):
         return self
 
     def encode(self) -> bytes:
-        data = self.model_copy(update={"digest": _BLANK}).model_dump_json().encode()
+        absent = set() if self.lossy else {"lossy"}
+        data = self.model_copy(update={"digest": _BLANK}).model_dump_json(exclude=absent).encode()
         if excess := _excess(data):
             raise UnsupportedError(f"This job does not fit in a manifest: {excess}.")
         return data.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(data).encode(), 1)
@@ -168,12 +219,16 @@ class Manifest(_Record):
         for fault in self._faults(layouts):
             raise CorruptCheckpointError(f"{path} is not a valid manifest: {fault}.")
         catalog = Catalog({}, self.aliases, set(self.omitted), self.step, len(self.files), self.job)
-        placed = {}
+        if self.lossy:
+            catalog.lossy = Lossy(not self.lossy.save_master_weights, self.lossy.optimizer_precision)
+        placed, encoded = {}, self.encodings()
         for name, slot, dtype, role, training, number in zip(*dict(self.tensors).values()):
             key, layout = Key(name, slot), layouts[number]
             catalog.tensors[key] = TensorInfo(layout.shape, DTYPES[dtype], role, DTYPES[training] if training else None)
             placed[key] = layout
-        if sum(info.nbytes for info in catalog.tensors.values()) > sum(file.size for file in self.files):
+        # No encoding takes less than an eighth of the bytes.
+        least = sum(info.nbytes // 8 if key in encoded else info.nbytes for key, info in catalog.tensors.items())
+        if least > sum(file.size for file in self.files):
             raise CorruptCheckpointError(f"{path} is not a valid manifest: its tensors are larger than its files.")
         return catalog, placed
 
@@ -192,6 +247,8 @@ class Manifest(_Record):
             yield "an alias names no tensor"
         if any(file.header_size + file.table_size > file.size for file in self.files):
             yield "a file is smaller than its index"
+        if self.lossy:
+            yield from self._encoding_faults(self.lossy)
         for number, layout in enumerate(layouts):
             if math.prod(n or 1 for n in layout.shape) > MOST_ELEMENTS or max(layout.ranks, default=0) >= len(
                 self.files
@@ -200,14 +257,19 @@ class Manifest(_Record):
             if not covers_once(layout.shape, layout.boxes):
                 yield f"the boxes of layout {number} do not cover the shape {layout.shape} exactly once"
 
-
-@contextmanager
-def within_limits() -> Iterator[None]:
-    """Around building a manifest."""
-    try:
-        yield
-    except ValidationError as error:
-        raise UnsupportedError(f"This job does not fit in a manifest: {_first_fault(error)}.") from None
+    def _encoding_faults(self, lossy: LossyRecord) -> Iterator[str]:
+        table = self.tensors
+        if len(lossy.encoding) != len(table.name) or (any(lossy.encoding) and lossy.optimizer_precision == "exact"):
+            yield "the encodings do not match the tensors or the precision"
+        rows = dict(zip(zip(table.name, table.slot), zip(lossy.encoding, table.dtype, table.layout)))
+        for (name, slot), row in rows.items():
+            if row[0] and not (slot.startswith(MOMENT) and row[1] in ("F32", "BF16")):
+                yield f"{slot}/{name} cannot have an encoding"
+            pair = {rows.get((name, moment)) for moment in (FIRST_MOMENT, SECOND_MOMENT)}
+            if row[0] in ("adam8", "adam4") and (slot not in (FIRST_MOMENT, SECOND_MOMENT) or pair != {row}):
+                yield f"{slot}/{name} is not one of two moments that are stored alike"
+        if any(lossy.encoding[number] for number in self.varies):
+            yield "an encoded tensor varies among ranks"
 
 
 def _first_fault(error: ValidationError) -> str:

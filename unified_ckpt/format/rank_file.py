@@ -50,7 +50,10 @@ class Fetched(NamedTuple):
     chunks: Iterator[memoryview]
 
 
-def write_rank_file(store: Store, name: str, tensors: Sequence[tuple[str, torch.Tensor | Fetched]]) -> RankFile:
+Entries = Sequence[tuple[str, torch.Tensor | safetensors.Computed | Fetched]]
+
+
+def write_rank_file(store: Store, name: str, tensors: Entries) -> RankFile:
     # Safetensors allows no gaps. Unless the given order keeps every entry aligned, the widest dtypes go first.
     offsets = accumulate((tensor.nbytes for _, tensor in tensors), initial=0)
     if any(offset % tensor.dtype.itemsize for offset, (_, tensor) in zip(offsets, tensors)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,13 +12,13 @@ import torch
 import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, listing
-from unified_ckpt.format import reads, small_state
+from unified_ckpt.format import encoded, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index
 from unified_ckpt.format.relay import Relay, Scouts
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
 from unified_ckpt.fragment import STATE, Fragment, Key
-from unified_ckpt.geometry import Box
+from unified_ckpt.geometry import Box, Shape
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Store
 
@@ -28,6 +29,7 @@ class UnifiedSource(Source):
     def __init__(self, store: Store, manifest: Manifest, scouts: Scouts) -> None:
         self.store, self.manifest, self.path = store, manifest, store.location
         self.catalog, self._layouts = manifest.contents(store.path(MANIFEST))
+        self._encodings = manifest.encodings()
         keys = list(self.catalog.tensors)
         self._names = set(map(str, keys))
         self.varies = {keys[number] for number in manifest.varies}
@@ -44,12 +46,16 @@ class UnifiedSource(Source):
                 targets.setdefault((rank, key, Box.whole(own.shape), True), []).append(fragment)
                 continue
             for writer, box in self._layouts[key].overlapping(fragment.box):
-                targets.setdefault((writer, key, box, False), []).append(fragment)
+                targets.setdefault((writer, self._sharing(key)[0], box, False), []).append(fragment)
         self._open_indexes(writer for writer, *_ in targets)
         planned: list[reads.Read] = []
         for (writer, key, box, is_own), wanting in targets.items():
             entry = self._indexes[writer][own_entry_name(key)] if is_own else self._entry(writer, key, box)
-            planned += reads.plan_entry(rank_file(writer), entry, box, wanting)
+            if encoding := self._encodings.get(key):
+                dtype = self.catalog.tensors[key].dtype
+                planned += encoded.plan_entry(rank_file(writer), entry, box, wanting, encoding, dtype)
+            else:
+                planned += reads.plan_entry(rank_file(writer), entry, box, wanting)
         self._relay.perform(planned)
 
     def states(self, rank: int | None = None) -> dict[str, Any]:
@@ -62,6 +68,12 @@ class UnifiedSource(Source):
                 fragments.append(Fragment(key, Box.whole(shape), torch.empty(shape, dtype=torch.uint8, device="cpu")))
         self.fill(fragments, rank)
         return {f.key.name: small_state.decode(as_bytes(f.data), f"{f.key} of {self.path}") for f in fragments}
+
+    def stored_bytes(self, key: Key) -> int:
+        if key not in self._encodings:
+            return super().stored_bytes(key)
+        forms = [self._form(key, box) for box in self._layouts[key].boxes]
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms) // len(self._sharing(key))
 
     def verify(self, progress: Progress | None = None) -> None:
         self.verify_data(progress)
@@ -80,7 +92,7 @@ class UnifiedSource(Source):
         for key, layout in self._layouts.items():
             for writer in set(layout.ranks).intersection(mine):
                 for box in layout.of_rank(writer):
-                    self._entry(writer, key, box)
+                    self._entry(writer, self._sharing(key)[0], box)
         planned = [read for n in mine for e in self._indexes[n].values() for read in reads.plan_check(rank_file(n), e)]
         relay.perform([replace(read, use=partial(_reported, read, progress)) for read in planned])
 
@@ -104,9 +116,16 @@ class UnifiedSource(Source):
                     raise self._disagreement(rank, name)
             self._indexes[rank] = index
 
+    def _sharing(self, key: Key) -> list[Key]:
+        return encoded.members(key, self._encodings.get(key))
+
+    def _form(self, key: Key, box: Box) -> tuple[Shape, torch.dtype]:
+        encoding = self._encodings.get(key)
+        return encoded.stored_as(encoding, box.size) if encoding else (box.size, self.catalog.tensors[key].dtype)
+
     def _entry(self, writer: int, key: Key, box: Box) -> Entry:
         entry = self._indexes[writer].get(entry_name(key, box))
-        if entry is None or (entry.shape, entry.dtype) != (box.size, self.catalog.tensors[key].dtype):
+        if entry is None or (entry.shape, entry.dtype) != self._form(key, box):
             raise self._disagreement(writer, entry_name(key, box))
         return entry
 

@@ -48,55 +48,59 @@ def plan_entry(file: str, entry: Entry, stored: Box, targets: Sequence[Fragment]
     inner = [(a + -a % step, b if b == entry.nbytes else b - b % step, a, view) for a, b, view in places]
     direct = [
         (a, b, origin, view)
-        for a, b, origin, view in sorted(inner, key=lambda place: place[0])
+        for a, b, origin, view in sorted(inner, key=lambda span: span[0])
         if b - a >= _WORTH_A_READ and sum(start < b and a < stop for start, stop in ranges) == 1
     ]
 
     device = next((target.data.device for target in targets if target.data.is_cuda), None)
 
     def staged(start: int, stop: int) -> Iterator[Read]:
-        for a, b in _chunks(start, stop):
+        for a, b in chunks(start, stop):
             yield Read(file, entry.offset + a, b - a, partial(_scatter, entry, stored, targets, a), device=device)
 
-    for start, stop in _merged(ranges):
+    for start, stop in merged(ranges):
         for first, last, origin, view in direct:
             if start <= first < stop:
                 yield from staged(start, first)
                 memory = as_bytes(view)
-                for a, b in _chunks(first, last):
+                for a, b in chunks(first, last):
                     yield Read(file, entry.offset + a, b - a, partial(entry.check, a), memory[a - origin : b - origin])
                 start = last
         yield from staged(start, stop)
 
 
 def plan_check(file: str, entry: Entry) -> Iterator[Read]:
-    for start, stop in _chunks(0, entry.nbytes):
+    for start, stop in chunks(0, entry.nbytes):
         yield Read(file, entry.offset + start, stop - start, partial(entry.check, start), again=True)
 
 
 def plan_copy(file: str, offset: int, into: bytearray) -> Iterator[Read]:
-    for start, stop in _chunks(0, len(into)):
+    for start, stop in chunks(0, len(into)):
         yield Read(file, offset + start, stop - start, lambda data: None, memoryview(into)[start:stop])
 
 
-def _chunks(start: int, stop: int) -> list[tuple[int, int]]:
+def chunks(start: int, stop: int) -> list[tuple[int, int]]:
     return [(at, min(at + CHUNK_BYTES, stop)) for at in range(start, stop, CHUNK_BYTES)]
 
 
-def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
+def merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
         else:
-            merged.append((start, stop))
-    return merged
+            joined.append((start, stop))
+    return joined
 
 
 def _scatter(entry: Entry, stored: Box, targets: Sequence[Fragment], start: int, data: memoryview) -> None:
     entry.check(start, data)
-    values = from_bytes(data, entry.dtype)
-    first, used = start // values.itemsize, 0
+    place(from_bytes(data, entry.dtype), start // entry.dtype.itemsize, stored, targets)
+
+
+def place(values: torch.Tensor, first: int, stored: Box, targets: Sequence[Fragment]) -> None:
+    """Give the targets their parts of a row-major range of the stored box."""
+    used = 0
     for local in flat_boxes(stored.size, first, first + len(values)):
         box = local.moved((0,) * len(stored.size), stored.start)
         block = values[used : used + box.volume].view(box.size)

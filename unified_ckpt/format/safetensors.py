@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -65,8 +66,28 @@ def typed(buffer: torch.Tensor, offset: int, shape: Shape, dtype: torch.dtype) -
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def copy_range(tensor: torch.Tensor, start: int, into: torch.Tensor, non_blocking: bool = False) -> None:
+class Computed(ABC):
+    """Stands in for a tensor whose bytes are made from the `live` ones as they are copied."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, live: Sequence[torch.Tensor]) -> None:
+        self.shape, self.dtype, self.itemsize, self._live = shape, dtype, dtype.itemsize, live
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.device = live[0].device if live else torch.device("cpu")
+        self.is_cpu, self.is_cuda = self.device.type == "cpu", self.device.type == "cuda"
+
+    @property
+    def _version(self) -> int:
+        return sum(tensor._version for tensor in self._live)
+
+    @abstractmethod
+    def copy_range(self, start: int, into: torch.Tensor, non_blocking: bool) -> None:
+        """`start` is a multiple of 16 KiB, and so is the length of `into` unless it reaches the end."""
+
+
+def copy_range(tensor: torch.Tensor | Computed, start: int, into: torch.Tensor, non_blocking: bool = False) -> None:
     """Fill a byte buffer from a tensor's row-major bytes, from byte `start` on."""
+    if isinstance(tensor, Computed):
+        return tensor.copy_range(start, into, non_blocking)
     tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
     whole, used = Box.whole(tensor.shape), 0
     for box in flat_boxes(whole.size, start // tensor.itemsize, (start + len(into)) // tensor.itemsize):
@@ -80,9 +101,9 @@ class Stager:
     def __init__(self) -> None:
         self._buffer: torch.Tensor | None = None
 
-    def chunks(self, tensor: torch.Tensor) -> Iterator[memoryview]:
+    def chunks(self, tensor: torch.Tensor | Computed) -> Iterator[memoryview]:
         """Pieces of CHUNK_BYTES and a shorter last one. Each is valid until the next."""
-        if tensor.is_cpu and tensor.is_contiguous():
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.is_contiguous():
             data = as_bytes(tensor)
             yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
             return

@@ -12,27 +12,16 @@ import torch
 
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import CheckpointError, StorageError, log
-from unified_ckpt.format.manifest import (
-    LATEST,
-    MANIFEST,
-    LayoutColumns,
-    Manifest,
-    RankFile,
-    TensorColumns,
-    data_folder,
-    rank_file,
-    within_limits,
-)
-from unified_ckpt.format.rank_file import Fetched, write_rank_file
+from unified_ckpt.format.manifest import LATEST, MANIFEST, Manifest, data_folder, rank_file
+from unified_ckpt.format.rank_file import Entries, write_rank_file
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.relay import Scouts
+from unified_ckpt.fragment import Key
 from unified_ckpt.storage import Store, check_name
 from unified_ckpt.verbs import retention
 from unified_ckpt.verbs.export import Output, Wanted, stored_slabs, windows
 from unified_ckpt.verbs.gather import Stream, gathered, live_slabs
 from unified_ckpt.verbs.share import Share
-
-Entries = Sequence[tuple[str, torch.Tensor | Fetched]]
 
 
 @dataclass
@@ -61,8 +50,9 @@ class Plan:
     save_id: str
     outputs: list[Output]
     keep_last: int | None
-    # Whether the job stands still until the commit, so that whole tensors can be gathered from it.
+    # Whether derived files are gathered from the job, or read back from what was written.
     live: bool
+    encodings: dict[Key, str]
 
 
 def commit(team: Team, plan: Plan, entries: Entries) -> None:
@@ -80,7 +70,7 @@ def commit(team: Team, plan: Plan, entries: Entries) -> None:
 
 def _write(team: Team, plan: Plan, entries: Entries) -> bool:
     """Write and commit. Returns whether this rank is the keeper of its folder: the first rank that sees it."""
-    share, target, save_id, folder = plan.share, plan.target, plan.save_id, plan.target.folder
+    share, save_id, folder = plan.share, plan.save_id, plan.target.folder
     data = folder.child(data_folder(save_id))
     committing = keeper = False
     try:
@@ -90,7 +80,7 @@ def _write(team: Team, plan: Plan, entries: Entries) -> bool:
             keeper = _is_keeper(team.rank, data, files[team.rank]["size"])
             stream = partial(live_slabs, team, share) if plan.live else _read_back(team, plan, files)
             sinks, derived = staged.enter_context(gathered(team, stream, folder, plan.outputs))
-            encoded = _manifest(share, save_id, target, files, derived).encode() if team.rank == 0 else b""
+            encoded = _manifest(plan, files, derived).encode() if team.rank == 0 else b""
             encoded = team.broadcast(encoded) if any(team.all_gather(keeper)[1:]) else encoded
             # Whatever needs space is written before the first file of the old save is replaced.
             if keeper:
@@ -126,7 +116,7 @@ def _read_back(team: Team, plan: Plan, files: list[Any]) -> Stream:
 
     @cache
     def source() -> UnifiedSource:
-        return UnifiedSource(folder, _manifest(plan.share, plan.save_id, plan.target, files, {}), Scouts(team, folder))
+        return UnifiedSource(folder, _manifest(plan, files, {}), Scouts(team, folder))
 
     def stream(wanted: Sequence[Wanted]) -> Generator[torch.Tensor, None, None]:
         if wanted and team.rank == 0:
@@ -147,20 +137,13 @@ def _is_keeper(rank: int, data: Store, size: int) -> bool:
     return not any(rank_file(lower) in seen for lower in range(rank))
 
 
-@within_limits()
-def _manifest(share: Share, save_id: str, target: Target, files: list[Any], derived: dict[str, Any]) -> Manifest:
-    catalog = share.catalog
-    return Manifest(
-        id=save_id,
-        step=catalog.step,
+def _manifest(plan: Plan, files: list[Any], derived: dict[str, Any]) -> Manifest:
+    share, target = plan.share, plan.target
+    return Manifest.of(
+        *(share.catalog, share.layouts, share.layout_numbers, share.varies, plan.encodings),
+        id=plan.save_id,
         name=target.folder.parent()[1],
         pinned=target.pinned,
-        job=catalog.layout,
         derived=derived,
-        aliases=catalog.aliases,
-        omitted=sorted(catalog.omitted),
-        varies=[number for number, key in enumerate(catalog.tensors) if key in share.varies],
-        files=[RankFile(**file) for file in files],
-        tensors=TensorColumns.of(catalog.tensors, list(share.layout_numbers.values())),
-        layouts=[LayoutColumns(**layout.columns()) for layout in share.layouts],
+        files=files,
     )

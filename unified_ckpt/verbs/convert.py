@@ -2,51 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from unified_ckpt.errors import log
 from unified_ckpt.format import small_state
+from unified_ckpt.format.encoded import Encoded, members
 from unified_ckpt.format.layout import Layout
-from unified_ckpt.format.manifest import (
-    MANIFEST,
-    LayoutColumns,
-    Manifest,
-    RankFile,
-    TensorColumns,
-    data_folder,
-    new_save_id,
-    rank_file,
-)
-from unified_ckpt.format.rank_file import Fetched, entry_name, own_entry_name, write_rank_file
-from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes, from_bytes, typed
-from unified_ckpt.fragment import STATE, Fragment, Key, TensorInfo
-from unified_ckpt.geometry import Box, flat_boxes
+from unified_ckpt.format.manifest import MANIFEST, Manifest, RankFile, data_folder, new_save_id, rank_file
+from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank_file
+from unified_ckpt.format.safetensors import Computed, from_bytes
+from unified_ckpt.fragment import STATE, WEIGHT, WORKING, Key, TensorInfo
+from unified_ckpt.geometry import Box
+from unified_ckpt.options import Options
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Store
+from unified_ckpt.verbs import shrink
 from unified_ckpt.verbs.export import WRITERS, Output, render, stored_slabs
 
 Entries = list[tuple[str, Any]]
 
 
-def convert(source: Source, folder: Store, beside: Sequence[Output], progress: Progress | None = None) -> str:
-    """Write whole tensors into as many files as there were ranks, so that each keeps its own state. Returns the id."""
-    catalog, save_id = source.catalog, new_save_id()
-    sections = _encoded(source.states())
+def convert(source: Source, folder: Store, beside: Sequence[Output], options: Options, progress: Progress) -> None:
+    """Write whole tensors into as many files as there were ranks, so that each keeps its own state."""
+    catalog = source.catalog if options.save_master_weights else shrink.without_masters(source.catalog)
+    if not options.save_master_weights and not catalog.lossy.masters:
+        log.warning(
+            "%s records no master weights beside a training precision, so its weights stay as they are.", source.path
+        )
+    sections, save_id = _encoded(source.states()), new_save_id()
     tensors = {key: info for key, info in catalog.tensors.items() if key.slot != STATE}
-    entries, varies = _own_copies(source, sections)
     tensors |= {key: TensorInfo(tuple(data.shape), data.dtype) for key, data in sections.items()}
-    load, numbers = [0] * catalog.world_size, {}
-    layouts: dict[tuple[Any, int], int] = {}
-    for key, info in sorted(tensors.items(), key=lambda item: -item[1].nbytes):
-        rank = load.index(min(load))
-        load[rank] += info.nbytes
-        numbers[key] = layouts.setdefault((info.shape, rank), len(layouts))
-        if info.nbytes:
-            data = sections[key] if key in sections else _fetched(source, key, None, progress)
-            entries[rank].append((entry_name(key, Box.whole(info.shape)), data))
+    catalog = replace(catalog, tensors=tensors)
+    unfit = partial(_unfit, source)
+    encodings = shrink.choose(catalog, source.optimizer, options.optimizer_precision, unfit, log.warning)
+    entries, varies = _own_copies(source, sections)
+    layouts, numbers = _whole_layouts(tensors, encodings, catalog.world_size)
+    for key, info in tensors.items():
+        keys = members(key, encodings.get(key))
+        if info.nbytes and key == keys[0]:
+            if key in encodings:
+                data: Any = Encoded(encodings[key], info.shape, partial(_values, source, keys, progress))
+            else:
+                # Where the model's own copy was edited, that is the weight in training precision.
+                working = Key(key.name, WORKING)
+                edited = key.slot == WEIGHT and working in source.catalog.tensors and working not in tensors
+                data = sections[key] if key in sections else _Copied(source, working if edited else key, info, progress)
+            entries[layouts[numbers[key]].ranks[0]].append((entry_name(key, Box.whole(info.shape)), data))
 
     def write(rank: int) -> RankFile:
         return write_rank_file(folder.child(data_folder(save_id)), rank_file(rank), entries[rank])
@@ -57,22 +65,24 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], progress: P
     for output in beside:
         with folder.writing(output.name, output.most_bytes) as sink:
             derived[output.name] = render(output, sink, stored_slabs(source, output.wanted))
-    placed = [Layout(shape, *(([], []) if 0 in shape else ([Box.whole(shape)], [rank]))) for shape, rank in layouts]
-    manifest = Manifest(
-        id=save_id,
-        step=catalog.step,
-        pinned=False,
-        job=catalog.layout,
-        derived=derived,
-        aliases=catalog.aliases,
-        omitted=sorted(catalog.omitted),
-        varies=[number for number, key in enumerate(tensors) if key in varies],
-        files=files,
-        tensors=TensorColumns.of(tensors, [numbers[key] for key in tensors]),
-        layouts=[LayoutColumns(**layout.columns()) for layout in placed],
-    )
-    folder.write(MANIFEST, manifest.encode())
-    return save_id
+    rest = {"id": save_id, "pinned": False, "derived": derived, "files": files}
+    folder.write(MANIFEST, Manifest.of(catalog, layouts, numbers, varies, encodings, **rest).encode())
+
+
+def _whole_layouts(
+    tensors: Mapping[Key, TensorInfo], encodings: Mapping[Key, str], ranks: int
+) -> tuple[list[Layout], dict[Key, int]]:
+    load = [0] * ranks
+    numbers: dict[Key, int] = {}
+    found: dict[tuple[Any, int], int] = {}
+    for key, info in sorted(tensors.items(), key=lambda item: -item[1].nbytes):
+        if key not in numbers:
+            rank = load.index(min(load))
+            load[rank] += info.nbytes
+            numbers |= dict.fromkeys(members(key, encodings.get(key)), found.setdefault((info.shape, rank), len(found)))
+    return [
+        Layout(shape, *(([], []) if 0 in shape else ([Box.whole(shape)], [rank]))) for shape, rank in found
+    ], numbers
 
 
 def _encoded(states: dict[str, Any]) -> dict[Key, torch.Tensor]:
@@ -87,24 +97,38 @@ def _own_copies(source: Source, first: dict[Key, torch.Tensor]) -> tuple[list[En
         states = {name: value for name, value in source.states(rank).items() if name != "optimizer"} if rank else {}
         own = {key: data for key, data in _encoded(states).items() if not torch.equal(data, first[key])}
         varies.update(own)
-        copies = own | {key: _fetched(source, key, rank, None) for key in buffers}
+        copies = own | {key: _Copied(source, key, source.catalog.tensors[key], lambda _: None, rank) for key in buffers}
         entries.append([(own_entry_name(key), data) for key, data in copies.items()])
     return entries, varies
 
 
-def _fetched(source: Source, key: Key, rank: int | None, progress: Progress | None) -> Fetched:
-    info = source.catalog.tensors[key]
+class _Copied(Computed):
+    """Read straight into the writer's one buffer."""
 
-    def chunks() -> Iterator[memoryview]:
-        buffer, size = torch.empty(min(info.nbytes, CHUNK_BYTES), dtype=torch.uint8, device="cpu"), info.dtype.itemsize
-        for start in range(0, info.nbytes, CHUNK_BYTES):
-            fragments, used = [], 0
-            for box in flat_boxes(info.shape, start // size, min(start + CHUNK_BYTES, info.nbytes) // size):
-                fragments.append(Fragment(key, box, typed(buffer, used, box.size, info.dtype)))
-                used += box.volume * size
-            source.fill(fragments, rank)
-            if progress:
-                progress(used)
-            yield as_bytes(buffer[:used])
+    def __init__(self, source: Source, key: Key, info: TensorInfo, progress: Progress, rank: int | None = None) -> None:
+        super().__init__(info.shape, info.dtype, ())
+        self._source, self._key, self._progress, self._rank = source, key, progress, rank
 
-    return Fetched(info.shape, info.dtype, info.nbytes, chunks())
+    def copy_range(self, start: int, into: torch.Tensor, non_blocking: bool) -> None:
+        flat = into.view(self.dtype)
+        self._source.fill_range({self._key: flat}, start // self.itemsize, self._rank)
+        self._progress(len(flat) * self._source.catalog.tensors[self._key].dtype.itemsize)
+
+
+def _values(source: Source, keys: list[Key], progress: Progress, start: int, stop: int) -> list[torch.Tensor]:
+    flats = {key: torch.empty(stop - start, dtype=source.catalog.tensors[key].dtype, device="cpu") for key in keys}
+    source.fill_range(flats, start)
+    progress(sum(flat.nbytes for flat in flats.values()))
+    return list(flats.values())
+
+
+def _unfit(source: Source, encodings: Mapping[Key, str]) -> list[str]:
+    def parts() -> Iterator[tuple[Key, torch.Tensor]]:
+        stream = stored_slabs(source, [(key, torch.float32) for key in encodings])
+        for key in encodings:
+            left = math.prod(source.catalog.tensors[key].shape)
+            while left:
+                yield key, (slab := next(stream))
+                left -= slab.numel()
+
+    return shrink.out_of_range(parts())

@@ -37,19 +37,12 @@ class Fit:
     warnings: list[str] = field(default_factory=list)
 
 
-def same_ranks(live: Catalog, saved: Catalog) -> bool:
-    return (live.world_size, live.layout.get("model_parallel")) == (
-        saved.world_size,
-        saved.layout.get("model_parallel"),
-    )
-
-
 def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Loaded:
     with team.operation("load"), torch.no_grad():
         team.job_device = adapter.device
         source.meet(adapter, request)
         live = merge_catalogs(team, adapter.describe())
-        same = same_ranks(live, source.catalog)
+        same = (live.world_size, live.grid) == (source.catalog.world_size, source.catalog.grid)
         rank = team.rank if same else None
         fit = fit_weights(live, source.catalog)
         match = Match(source, request, source.states(rank), fit.names, same)
@@ -57,6 +50,8 @@ def load(team: Team, adapter: Adapter, source: Source, request: Request) -> Load
         same_cuts = same and live.layout == source.catalog.layout
         fatal, drifted = replicas.verdict(match.states.get(replicas.SECTION, {}), same_cuts, request.strict)
         fit.warnings += drifted
+        if source.catalog.lossy:
+            fit.warnings.append(f"this checkpoint is lossy: {source.catalog.lossy}. The run will not continue exactly.")
         _refuse_or_warn(team, source, fit, fatal + team.union(restore.problems), request.strict)
         for warning in fit.warnings + team.union(restore.warnings) + ([] if same else _first_copies(source)):
             team.warn(f"{source.path}: {warning}")

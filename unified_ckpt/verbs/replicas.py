@@ -29,7 +29,7 @@ Cell = tuple[Box, tuple[int, ...]]
 
 def gaps(team: Team, catalog: Catalog, fragments: Sequence[Fragment]) -> dict[str, float]:
     """For each parameter whose copies differ, an estimate of by how much, relative to its largest value."""
-    if "model_parallel" not in catalog.layout:
+    if catalog.grid is None:
         return {}
     weights = [f for f in fragments if f.key.slot == WEIGHT and catalog.tensors[f.key].role != "buffer"]
     mine = sorted(_shared_blocks(team, catalog, weights), key=lambda block: block[:3])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,14 +13,14 @@ import torch
 
 from unified_ckpt.comm import BackgroundTeam, Team
 from unified_ckpt.errors import OptionError
-from unified_ckpt.format.manifest import (
-    LATEST,
-)
+from unified_ckpt.format.encoded import Encoded, members
+from unified_ckpt.format.manifest import LATEST
 from unified_ckpt.format.rank_file import entry_name, own_entry_name
-from unified_ckpt.fragment import MOMENT, Catalog, Key
+from unified_ckpt.format.safetensors import Computed
+from unified_ckpt.fragment import FIRST_MOMENT, MOMENT, Capture, Catalog, Key, Lossy
 from unified_ckpt.options import Options
 from unified_ckpt.source import Adapter
-from unified_ckpt.verbs import background, retention
+from unified_ckpt.verbs import background, retention, shrink
 from unified_ckpt.verbs.commit import Plan, Target, commit
 from unified_ckpt.verbs.export import Output
 from unified_ckpt.verbs.optimizer_file import OPTIMIZER_FILE, optimizer_output
@@ -28,7 +29,8 @@ from unified_ckpt.verbs.snapshot import Snapshot, affordable_bytes
 
 __all__ = ["Contents", "Saved", "Target", "save"]
 
-Held = list[tuple[Key, str, torch.Tensor]]
+Held = list[tuple[Key, str, torch.Tensor | Computed]]
+_AGREED = ("keep_last", "gather_optimizer", "async_save", "save_master_weights", "optimizer_precision")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Contents:
 def save(team: Team, adapter: Adapter, target: Target, options: Options, contents: Contents) -> Saved:
     with team.operation("save"), torch.no_grad():
         plan = _plan(team, adapter, target, options, contents)
-        held = _to_write(plan.share, team.rank)
+        held = _to_write(plan.share, plan.encodings, team.rank)
         if options.async_save:
             ranks_on_host = team.all_gather(socket.gethostname()).count(socket.gethostname())
             most_bytes = options.async_memory or affordable_bytes(ranks_on_host)
@@ -82,36 +84,62 @@ def _plan(team: Team, adapter: Adapter, target: Target, options: Options, conten
     folder = target.folder
     if target.tag == LATEST and target.move_latest:
         raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")
-    team.reduce((target.tag, options.keep_last, options.gather_optimizer, options.async_save), _check_calls)
+    team.reduce({"tag": target.tag} | {name: getattr(options, name) for name in _AGREED}, _check_calls)
     adapter.check_between_steps()
     save_id = retention.open_save(team, folder, among_tags=target.tag is not None)
     capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
     capture.states.update(contents.states)
     if contents.step is not None:
         capture.catalog.step = contents.step
-    share = agree(team, capture)
+    share, encodings = _agree(team, capture, options)
     outputs = contents.derive(share.catalog) if team.rank == 0 else []
     if team.rank == 0 and options.gather_optimizer and share.optimizer:
         outputs.append(optimizer_output(OPTIMIZER_FILE, share.catalog, share.optimizer))
     team.barrier()
-    return Plan(share, target, save_id, outputs, options.keep_last, live=not options.async_save)
+    # The optimizer file holds what a resume would get, whether or not the save blocks.
+    live = not options.async_save and not (encodings and options.gather_optimizer)
+    return Plan(share, target, save_id, outputs, options.keep_last, live, encodings)
 
 
-def _check_calls(calls: list[Any]) -> None:
+def _check_calls(calls: list[dict[str, Any]]) -> None:
     for rank, call in enumerate(calls):
-        if call != calls[0]:
+        for name in (name for name in call if call[name] != calls[0][name]):
             raise OptionError(
-                f"All ranks must save with the same tag, keep_last, gather_optimizer and async_save: "
-                f"rank 0 has {calls[0]}, rank {rank} has {call}."
+                f"All ranks must save with the same {name}: "
+                f"rank 0 has {calls[0][name]!r}, rank {rank} has {call[name]!r}."
             )
 
 
-def _to_write(share: Share, rank: int) -> Held:
-    held = [
-        (key, entry_name(key, box), share.view(key, box))
-        for key in share.held
-        for box in share.layout(key).of_rank(rank)
-    ]
+def _agree(team: Team, capture: Capture, options: Options) -> tuple[Share, dict[Key, str]]:
+    if not options.save_master_weights:
+        shrink.drop_masters(capture)
+    share = agree(team, capture)
+    if not options.save_master_weights:
+        share.catalog.lossy = Lossy(masters=any(team.all_gather(capture.catalog.lossy.masters)))
+
+    def unfit(encodings: Mapping[Key, str]) -> list[str]:
+        held = ((key, fragment.data) for key in encodings for fragment in share.held.get(key, ()))
+        return team.union(shrink.out_of_range(held))
+
+    encodings = shrink.choose(share.catalog, share.optimizer, options.optimizer_precision, unfit, team.warn)
+    # Tensors that share an entry need one writer. The same ranks hold them, so the layout of either will do.
+    load: Counter[int] = Counter()
+    for keys in (members(key, encoding) for key, encoding in encodings.items() if key.slot == FIRST_MOMENT):
+        number = min((share.layout_numbers[key] for key in keys), key=lambda n: load[n])
+        load[number] += share.catalog.tensors[keys[0]].nbytes
+        share.layout_numbers |= dict.fromkeys(keys, number)
+    return share, encodings
+
+
+def _to_write(share: Share, encodings: Mapping[Key, str], rank: int) -> Held:
+    held: Held = []
+    for key in share.held:
+        keys = members(key, encodings.get(key))
+        for box in share.layout(key).of_rank(rank) if key == keys[0] else ():
+            views = [share.view(member, box) for member in keys]
+            held.append(
+                (key, entry_name(key, box), Encoded.of(encodings[key], views) if key in encodings else views[0])
+            )
     return held + [(fragment.key, own_entry_name(fragment.key), fragment.data) for fragment in share.own]
 
 

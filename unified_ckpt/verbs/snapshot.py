@@ -15,11 +15,11 @@ import torch
 
 from unified_ckpt.errors import JobStateError
 from unified_ckpt.format.rank_file import PADDING, Fetched
-from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes, copy_range
+from unified_ckpt.format.safetensors import CHUNK_BYTES, Computed, as_bytes, copy_range
 from unified_ckpt.options import LEAST_ASYNC_MEMORY
 
 BUFFER_BYTES = LEAST_ASYNC_MEMORY // 2
-Entries = Sequence[tuple[str, torch.Tensor]]
+Entries = Sequence[tuple[str, torch.Tensor | Computed]]
 
 # Kept between saves: touching fresh memory, and pinning it, costs several times the copy.
 _spare: list[torch.Tensor] = []
