@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 from functools import partial
 
 import peft
@@ -22,6 +23,7 @@ from tests.support.stock import command, fingerprint, flip, opened_state, report
 from tests.support.trainers import assert_same_run, resumed_copy, run_trainer
 from tests.test_foreign_files import MakesFolder
 from unified_ckpt import CorruptCheckpointError, MismatchError
+from unified_ckpt.verbs.skeleton import UNCONVERTED
 
 STOCK = {"unified_checkpoint": False, "num_train_epochs": 1}
 SHARDED = {"fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
@@ -174,3 +176,25 @@ def test_a_damaged_dcp_folder_is_refused_by_name(dcp_run, tmp_path, fault):
     with pytest.raises(CorruptCheckpointError, match=path.name):
         unified_ckpt.load(folder, models.Odd())
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("family", UNCONVERTED)
+@pytest.mark.parametrize("tied", [False, True])
+def test_common_families_open_without_transformers(family, tied, tmp_path, monkeypatch):
+    # Many weights share a shape, so only the right order names the state rightly. Layer 10 sorts before 2 as text.
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size", "head_dim"], 4)
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 3 if tied else 11}
+    config = transformers.AutoConfig.for_model(family, **sizes, pad_token_id=0, tie_word_embeddings=tied)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    optimizer = torch.optim.SGD(models.two_groups(model), momentum=0.9)
+    for param in model.parameters():
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    model.save_pretrained(tmp_path)
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    checkpoint = unified_ckpt.open(tmp_path)
+    assert checkpoint.aliases == ({"lm_head.weight": "model.embed_tokens.weight"} if tied else {})
+    for name, param in model.named_parameters():
+        assert torch.equal(checkpoint.weights[name], param), name
+        torch.testing.assert_close(dict(checkpoint.optimizer_state[name]), optimizer.state[param], rtol=0, atol=0)

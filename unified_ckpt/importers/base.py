@@ -72,12 +72,11 @@ class Imported(Source):
                 return error
 
         results = self.each(attempt, names)
-        if faults := [result for result in results if isinstance(result, Exception)]:
-            raise (
-                CorruptCheckpointError(f"{self.path} is not whole:{listing(map(str, faults))}")
-                if faults[1:]
-                else faults[0]
-            )
+        faults = [result for result in results if isinstance(result, Exception)]
+        if faults[1:]:
+            raise CorruptCheckpointError(f"{self.path} is not whole:{listing(map(str, faults))}")
+        if faults:
+            raise faults[0]
         self.files += [file for file, _ in results]
         return [value for _, value in results]
 
@@ -87,6 +86,9 @@ class Imported(Source):
         self.tensors[key] = tensor
         training = None if training_dtype == tensor.dtype else training_dtype
         self.catalog.tensors[key] = TensorInfo(tensor.shape, tensor.dtype, role, training)
+
+    def add_like(self, key: Key, tensor: Lazy, like: TensorInfo) -> None:
+        self.add(key, tensor, like.role, like.training_dtype)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -109,10 +111,10 @@ class Imported(Source):
         vars(self).pop("optimizer", None)
         # Other programs save the padding of a vocabulary as if it were part of it.
         true = dict(self.team.union(list(job.padded_shapes().items()))) if job else {}
-        for key, (stored, _, role, training) in list(self.catalog.tensors.items()) if true else ():
-            shape = true.get(key.name, stored)
-            if shape < stored and shape[1:] == stored[1:]:
-                self.add(key, self.tensors[key].narrow(0, 0, shape[0]), role, training)
+        for key, tensor in list(self.tensors.items()) if true else ():
+            shape = true.get(key.name, tensor.shape)
+            if shape < tensor.shape and shape[1:] == tensor.shape[1:]:
+                self.add_like(key, tensor.narrow(0, 0, shape[0]), self.catalog.tensors[key])
         # One look at one tensor should not read the whole flat buffer that its checksum covers.
         self.checks_reads = job is not None
         if job and request.optimizer and self.lacks_optimizer and any(job.group_names()):
@@ -121,13 +123,16 @@ class Imported(Source):
                 "To start the optimizer afresh, pass load_optimizer_states=False."
             )
 
+    def mixed(self, evidence: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"{self.path} mixes files from different saves: {evidence}")
+
     def require_same(self, what: str, by_file: Mapping[str, Any]) -> None:
         """Refuse files that disagree on something that one save gives to all."""
         values = {name: _comparable(value) for name, value in by_file.items()}
         first = next(iter(values))
         if odd := [name for name, value in values.items() if value != values[first]]:
-            raise CorruptCheckpointError(
-                f"{self.path} mixes files from different saves: {what} is {values[first]:.200} in {first}, "
+            raise self.mixed(
+                f"{what} is {values[first]:.200} in {first}, "
                 f"and {values[odd[0]]:.200} in {odd[0]}"
                 + (f" (it also differs in {some(odd[1:])})." if odd[1:] else ".")
             )

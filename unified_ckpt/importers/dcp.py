@@ -62,8 +62,7 @@ class _ChunkStorage(Storage):
 
     def read_range(self, start: int, out: torch.Tensor) -> None:
         with understood(f"{self.member.name} in {self.member.file.path}"):
-            tensor = self.member.archive[1]
-            tensor.reshape((tensor.numel,)).narrow(0, start, len(out)).read_into(out)
+            self.member.archive[1].flat().narrow(0, start, len(out)).read_into(out)
 
 
 def _read_tree(source: Imported, store: Store) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from unified_ckpt.errors import CorruptCheckpointError, some
+from unified_ckpt.errors import some
 from unified_ckpt.fragment import ANY_FROZEN, Catalog
 from unified_ckpt.importers import hub
 from unified_ckpt.importers.base import Imported
@@ -52,6 +52,9 @@ def take(source: Imported, weights: dict[str, Any], optimizer: dict[str, Any] | 
     """Publish a module's and an optimizer's state dicts now, and again once the model is known."""
 
     def settle(job: Adapter | None) -> None:
+        if job is None and (outline := skeleton.outline(source)):
+            _publish(source, weights, optimizer, outline, None, ordered=True)
+            return
         model = job.module if job else skeleton.try_build(source)
         if model is None:
             _publish(source, hub.with_adapter_name(source, weights), optimizer, None, None, ordered=not hub_names)
@@ -92,9 +95,7 @@ def _read_shards(source: Imported, index: str) -> dict[str, Any]:
     files = [check_name(name, "file name") for name in sorted(set(places.values()))]
     shards = dict(zip(files, source.load_all(files)))
     if lost := [name for name, shard in places.items() if name not in shards[shard]]:
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: {places[lost[0]]} lacks {some(lost)}."
-        )
+        raise source.mixed(f"{places[lost[0]]} lacks {some(lost)}.")
     return {name: shards[shard][name] for name, shard in places.items()}
 
 

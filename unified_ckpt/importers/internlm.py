@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError
+from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.importers import tables
 from unified_ckpt.importers.base import Imported
@@ -98,8 +98,7 @@ def _read_models(source: Imported, names: Collection[str]) -> dict[tuple[int, in
     size = next(iter(sizes.values()))
     ends = [p for p in range(pp) if any(name.endswith("head.weight") for name in saved[0, p])] or [pp]
     expected = [_model_file(place) for place in itertools.product(range(size), range(ends[0] + 1))]
-    source.load_all([file for file in expected if file not in names])  # names them all
-    tables.refuse_others(source, [_model_file(place) for place in places], expected, f"TP{size} x PP{ends[0] + 1}")
+    tables.require_just(source, [_model_file(place) for place in places], expected, f"TP{size} x PP{ends[0] + 1}")
     return saved
 
 
@@ -160,11 +159,7 @@ def _read_optimizers(
         return None, 0
     saved = dict(zip(found, source.load_all(found)))
     plans = {file: content["zero_devide_optim_plan"] for file, content in saved.items()}  # sic
-    source.require_same("the ZeRO size", {file: len(plan[0]) for file, plan in plans.items()})
-    shards = len(plans[found[0]][0])
-    grid = {place: ["optimizer_tp{}_pp{}_zo{}.pt".format(*place, z) for z in range(shards)] for place in stages}
-    source.load_all([file for row in grid.values() for file in row if file not in saved])  # names them all
-    tables.refuse_others(source, found, [file for row in grid.values() for file in row], f"ZeRO{shards}")
+    grid = _optimizer_grid(source, plans, stages)
     steps, pairs, groups = {}, [], []
     for place, row in grid.items():
         source.require_same("the ZeRO plan", {file: plans[file] for file in row})
@@ -188,7 +183,16 @@ def _read_optimizers(
     tables.check_masters(source, pairs)
     if scaler := saved[found[0]].get("grad_scaler"):
         source.sections["loss_scale"] = {"scale": float(plain(scaler["_scale"])), "good_steps": scaler["_growth_step"]}
-    return tables.joined_groups(groups), shards
+    return tables.joined_groups(groups), len(grid[0, 0])
+
+
+def _optimizer_grid(source: Imported, plans: dict[str, Any], places: Collection[Any]) -> dict[Any, list[str]]:
+    """The files of each tensor-parallel rank and stage, which must be just those that `plans` came from."""
+    source.require_same("the ZeRO size", {file: len(plan[0]) for file, plan in plans.items()})
+    shards = len(next(iter(plans.values()))[0])
+    grid = {place: ["optimizer_tp{}_pp{}_zo{}.pt".format(*place, z) for z in range(shards)] for place in places}
+    tables.require_just(source, list(plans), [file for row in grid.values() for file in row], f"ZeRO{shards}")
+    return grid
 
 
 def _owners(source: Imported, file: str, plan: list[Any], model: str, stage: Stage) -> tuple[int, list[list[str]]]:
@@ -199,9 +203,7 @@ def _owners(source: Imported, file: str, plan: list[Any], model: str, stage: Sta
     by_size = sorted(stage, key=lambda name: -stage[name].numel)
     ids = {"_".join(map(str, (place, *stage[name].shape))): name for place, name in enumerate(by_size)}
     if sorted(ids) != sorted(itertools.chain(*plan[used[0]])):
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: the plan in {file} is not for the parameters of {model}."
-        )
+        raise source.mixed(f"the plan in {file} is not for the parameters of {model}.")
     return used[0], [[ids[label] for label in labels] for labels in plan[used[0]]]
 
 

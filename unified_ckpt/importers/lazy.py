@@ -83,6 +83,9 @@ class Lazy:
             return Lazy.over(self.elements, shape, self.offset)
         return Lazy.over(_Blocks(self.shape, [(Box.whole(self.shape), self)]), shape)
 
+    def flat(self) -> Lazy:
+        return self.reshape((self.numel,))
+
     def take(self, start: int, shape: Sequence[int]) -> Lazy:
         """The tensor that lies at `start` in this flat one."""
         return self.narrow(0, start, math.prod(shape)).reshape(shape)
@@ -150,7 +153,7 @@ def cat(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
 
 
 def mean(parts: Sequence[Lazy]) -> Lazy:
-    return Lazy.over(_Mean([part.reshape((part.numel,)) for part in parts]), parts[0].shape)
+    return Lazy.over(_Mean([part.flat() for part in parts]), parts[0].shape)
 
 
 def held(tensor: torch.Tensor) -> Lazy:

@@ -85,7 +85,7 @@ def read(source: Imported, names: Collection[str]) -> None:
     tables.finish(source, whole, "Megatron-DeepSpeed", sizes, known)
     source.padded = {key: tensor for key, tensor in source.tensors.items() if key.name == EMBEDDING}
     for key, tensor in source.padded.items():
-        source.add(key, tensor.narrow(0, 0, known.get("vocab_size", tensor.shape[0])), *source.catalog.tensors[key][2:])
+        source.add_like(key, tensor.narrow(0, 0, known.get("vocab_size", tensor.shape[0])), source.catalog.tensors[key])
 
 
 def _read_models(source: Imported, names: Collection[str]) -> Files | None:
@@ -140,8 +140,7 @@ def _read_layers(source: Imported, names: Collection[str], args: dict[str, Any])
         tp, count = rows // columns, found[last][0] - FIRST_BLOCK + (1 if last in blocks else -1)
     indices = [_EMBEDDING_LAYER, *range(FIRST_BLOCK, FIRST_BLOCK + count), FIRST_BLOCK + count + 1]
     expected = [_layer_file(index, rank) for index in indices for rank in range(tp)]
-    source.load_all([name for name in expected if name not in saved])  # names them all
-    tables.refuse_others(source, list(saved), expected, f"a model of {count} layers at TP{tp}")
+    tables.require_just(source, list(saved), expected, f"a model of {count} layers at TP{tp}")
     inner = [name for name in expected if FIRST_BLOCK <= found[name][0] < FIRST_BLOCK + count]
     source.require_same("a block's form", {n: sorted((v.shape, k) for k, v in saved[n].items()) for n in inner})
     block = saved[inner[0]]
@@ -166,45 +165,52 @@ def _read_optimizers(
         if models and models[0].get("optimizer"):
             source.lacks_optimizer = "It is in the model files, as fp16 without ZeRO saves it, and has no names there."
         return None
-    prefix, dp = "bf16_" * found[0].startswith("bf16_"), models[0]["dp_world_size"]
-    grid = [
-        [f"{prefix}zero_pp_rank_{d}_mp_rank_{m:02d}_optim_states.pt" for d in range(dp)] for m in range(len(models))
-    ]
-    files = [file for row in grid for file in row]
-    tables.refuse_others(source, found, files, f"a job of {len(models)} model-parallel ranks at DP{dp}")
-    wrappers = {file: saved["optimizer_state_dict"] for file, saved in zip(files, source.load_all(files))}
-    counts = {file: torch.tensor(wrapper["partition_count"]).max().item() for file, wrapper in wrappers.items()}
-    source.require_same("the data-parallel size", {"the model files": dp} | counts)
-    source.sections |= zero.loss_scale(wrappers[files[0]])
+    grid = _read_wrappers(source, found, len(models), models[0]["dp_world_size"])
     stages, steps, pairs = [], {}, []
     for number, (model, row) in enumerate(zip(models, grid)):
         rank, homes = ranks[number % len(ranks)], layers[number % len(ranks)]
-        listed = {name: tuple(shape) for shapes in model["param_shapes"] for name, shape in shapes.items()}
-        for name, shape in listed.items():
-            if name not in rank.weights or rank.weights[name].tensor.shape != shape:
-                raise CorruptCheckpointError(
-                    f"{source.path} mixes files from different saves: {row[0]} is for a {name} of shape {shape}, "
-                    "and the layer files have none."
-                )
-        # The last stage has the embedding too. Megatron-DeepSpeed's own converter takes the first's.
-        own = {name: rank.weights[name] for name in listed if name not in rank.state}
-        stage = Named(dict(own))
-        zero.read_stage12(source, stage, model, {file: wrappers[file] for file in row})
+        stage, own = _read_stage(source, rank, model, row)
         for group in stage.groups or []:
             for name in group["params"]:
                 # Apex counts steps in the group.
-                steps[row[0]] = stage.state[name].setdefault("step", group.get("step"))
-        if EMBEDDING in listed.keys() - own.keys():
-            _compare_tied(source, rank.weights[EMBEDDING].tensor, stage.weights[EMBEDDING].tensor)
-        pairs += [(homes[name], name, stage.weights[name].tensor, weight.tensor) for name, weight in own.items()]
+                steps[next(iter(row))] = stage.state[name].setdefault("step", group.get("step"))
+        pairs += [(homes[name], name, stage.weights[name].tensor, rank.weights[name].tensor) for name in own]
         rank.weights |= {name: stage.weights[name] for name in own}
         rank.state |= {name: stage.state[name] for name in own}
         stages.append(stage.groups or [])
     if idle := [n for rank in ranks for n, w in rank.weights.items() if w.role != "buffer" and n not in rank.state]:
-        raise CorruptCheckpointError(f"{source.path} mixes files from different saves: no stage trained {some(idle)}.")
+        raise source.mixed(f"no stage trained {some(idle)}.")
     source.require_same("the optimizer's step", steps)
     tables.check_masters(source, pairs)
     return tables.joined_groups(stages)
+
+
+def _read_wrappers(source: Imported, found: list[str], mp: int, dp: int) -> list[Files]:
+    """For each model-parallel rank, what its data-parallel ranks' optimizer wrappers saved."""
+    grid = [stock.optimizer_files("bf16_" * found[0].startswith("bf16_"), dp, rank) for rank in range(mp)]
+    files = [file for row in grid for file in row]
+    tables.refuse_others(source, found, files, f"a job of {mp} model-parallel ranks at DP{dp}")
+    wrappers = zero.read_wrappers(source, files)
+    counts = {file: max(zero.counts(wrapper)) for file, wrapper in wrappers.items()}
+    source.require_same("the data-parallel size", {"the model files": dp} | counts)
+    source.sections |= zero.loss_scale(wrappers[files[0]])
+    return [{file: wrappers[file] for file in row} for row in grid]
+
+
+def _read_stage(source: Imported, rank: Named, model: dict[str, Any], wrappers: Files) -> tuple[Named, list[str]]:
+    """A stage's masters and state, and the names among them that no earlier stage had."""
+    listed = {name: tuple(shape) for shapes in model["param_shapes"] for name, shape in shapes.items()}
+    for name, shape in listed.items():
+        if name not in rank.weights or rank.weights[name].tensor.shape != shape:
+            file = next(iter(wrappers))
+            raise source.mixed(f"{file} is for a {name} of shape {shape}, and the layer files have none.")
+    # The last stage has the embedding too. Megatron-DeepSpeed's own converter takes the first's.
+    own = [name for name in listed if name not in rank.state]
+    stage = Named({name: rank.weights[name] for name in own})
+    zero.read_stage12(source, stage, model, wrappers)
+    if EMBEDDING in listed.keys() - own:
+        _compare_tied(source, rank.weights[EMBEDDING].tensor, stage.weights[EMBEDDING].tensor)
+    return stage, own
 
 
 def _compare_tied(source: Imported, first: Lazy, last: Lazy) -> None:
@@ -239,7 +245,7 @@ def _facts(source: Imported, model: dict[str, Any], args: dict[str, Any], rows: 
 
 def _add_progress(source: Imported, model: dict[str, Any], args: dict[str, Any]) -> None:
     source.catalog.step = model["global_steps"]
-    source.sections["engine"] = {key: model[key] for key in stock.COUNTERS if model.get(key) is not None}
+    source.sections["engine"] = stock.counters(model)
     if model.get("lr_scheduler"):
         source.sections["scheduler"] = {"kind": "AnnealingLR", "state": model["lr_scheduler"]}
     # An enum is pickled as its class and its value.
@@ -287,16 +293,7 @@ def for_universal(source: Imported, known: dict[str, Any]) -> None:
         group["step"] = step
         # Settings go to groups by position, and a stage may lack a group. The job's own weight decay is right.
         group.pop("weight_decay", None)
-    rows = known.get("padded_vocab_size", known["saved_rows"])
-    if rows < known["vocab_size"]:
-        raise OptionError(f"padded_vocab_size is {rows}, which is less than the vocabulary of {known['vocab_size']}.")
-    for key, tensor in list(source.tensors.items()):
-        if key.name == EMBEDDING:
-            # The padding rows were trained like the rest. Only the original files still have them.
-            stored = source.padded.get(key, tensor)
-            stored = stored.narrow(0, 0, min(rows, stored.shape[0]))
-            rest = _zeros((rows - stored.shape[0], stored.shape[1]), stored.dtype)
-            source.add(key, lazy.cat([stored, rest]), *source.catalog.tensors[key][2:])
+    _pad_embedding(source, known)
     dims = {name: tables.lookup(_TABLE, name)[0].dim for name in trained}
     marks = {name: {"cat_dim": dim} for name, dim in dims.items() if dim is not None}
     # Not `vocab_divisibility_padding_tensor`, with which DeepSpeed 0.7 writes the padding over the true rows.
@@ -306,6 +303,19 @@ def for_universal(source: Imported, known: dict[str, Any]) -> None:
         model_file["lr_scheduler"] = dict.fromkeys(_SCHEDULE_KEYS) | {"num_steps": 0}
         source.note("No schedule was saved. Start Megatron-DeepSpeed with --override-lr-scheduler.")
     source.sections["universal"] = {"tensors": marks, "model_file": model_file}
+
+
+def _pad_embedding(source: Imported, known: dict[str, Any]) -> None:
+    rows = known.get("padded_vocab_size", known["saved_rows"])
+    if rows < known["vocab_size"]:
+        raise OptionError(f"padded_vocab_size is {rows}, which is less than the vocabulary of {known['vocab_size']}.")
+    for key, tensor in list(source.tensors.items()):
+        if key.name == EMBEDDING:
+            # The padding rows were trained like the rest. Only the original files still have them.
+            stored = source.padded.get(key, tensor)
+            stored = stored.narrow(0, 0, min(rows, stored.shape[0]))
+            rest = _zeros((rows - stored.shape[0], stored.shape[1]), stored.dtype)
+            source.add_like(key, lazy.cat([stored, rest]), source.catalog.tensors[key])
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Lazy:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from unified_ckpt.geometry import Shape
 from unified_ckpt.importers.lazy import Lazy
-from unified_ckpt.importers.state import Named, is_opaque, same_values, unwrapped
+from unified_ckpt.importers.state import Named, is_opaque, same_start, unwrapped
 
 Groups = list[list[str]]
+# Whether a group's parameter at some place can be the one with this name.
+Fits = Callable[[int, int, str], bool]
 _MOST_WAYS = 20_000
 
 
@@ -28,29 +31,21 @@ def name_state(
     one weight only. Whatever is taken must agree with the shapes and the masters.
     """
     groups, state = saved["param_groups"], saved["state"]
-    spelling = {unwrapped(name): name for name, weight in named.weights.items() if weight.role != "buffer"}
+    order = [name for name, weight in named.weights.items() if weight.role != "buffer"]
+    spelling = {unwrapped(name): name for name in order}
     spelling |= {unwrapped(alias): name for alias, name in named.aliases.items() if name in named.weights}
     shapes = [[_shape(state.get(number, {})) for number in group["params"]] for group in groups]
-    known: dict[tuple[int, int, str], bool] = {}
-
-    def fits(group: int, place: int, name: str) -> bool:
-        weight = named.weights[name].tensor
-        if masters is None:
-            return shapes[group][place] in (None, weight.shape)
-        if (group, place, name) not in known:
-            known[group, place, name] = same_values(masters[group][place], weight, 1024, whole=False)
-        return known[group, place, name]
+    sizes = list(map(len, shapes))
+    fits = _by_shape(named, shapes) if masters is None else _by_master(named, masters)
 
     def checked(lists: Sequence[Sequence[Any]] | None) -> Groups | None:
         rest = [names for names in lists or [] if names]
         found = [[spelling.get(unwrapped(str(n)), "") for n in rest.pop(0)] if g and rest else [] for g in shapes]
-        if rest or list(map(len, found)) != list(map(len, shapes)):
+        if rest or list(map(len, found)) != sizes:
             return None
         good = all(name and fits(g, n, name) for g, names in enumerate(found) for n, name in enumerate(names))
         return found if good else None
 
-    order = [name for name, weight in named.weights.items() if weight.role != "buffer"]
-    sizes = list(map(len, shapes))
     found = (
         checked([group.get("param_names", group["params"]) for group in groups])
         or checked(live)
@@ -63,19 +58,27 @@ def name_state(
     return bool(found)
 
 
+def _by_shape(named: Named, shapes: list[list[Shape | None]]) -> Fits:
+    return lambda group, place, name: shapes[group][place] in (None, named.weights[name].tensor.shape)
+
+
+def _by_master(named: Named, masters: Sequence[Sequence[Lazy]]) -> Fits:
+    return cache(lambda group, place, name: same_start(masters[group][place], named.weights[name].tensor, 1024))
+
+
 def _shape(state: dict[str, Any]) -> Shape | None:
     shapes = [value.shape for slot, value in state.items() if isinstance(value, Lazy) and slot != "step"]
     largest = max(shapes, key=lambda shape: (math.prod(shape), len(shape)), default=None)
     return None if is_opaque(state, largest) else largest
 
 
-def _only_matches(order: list[str], sizes: list[int], fits: Callable[[int, int, str], bool]) -> Groups | None:
+def _only_matches(order: list[str], sizes: list[int], fits: Fits) -> Groups | None:
     matches = [[[name for name in order if fits(g, n, name)] for n in range(size)] for g, size in enumerate(sizes)]
     unique = all(len(names) == 1 for group in matches for names in group)
     return [[names[0] for names in group] for group in matches] if unique else None
 
 
-def _only_interleaving(order: list[str], sizes: list[int], fits: Callable[[int, int, str], bool]) -> Groups | None:
+def _only_interleaving(order: list[str], sizes: list[int], fits: Fits) -> Groups | None:
     """Deal the names, in order, to the groups or to none (frozen). None unless exactly one deal fits."""
     # For each count of names in each group: the deal that led there, or None if several did.
     deals: dict[tuple[int, ...], tuple[Any, ...] | None] = {(0,) * len(sizes): ()}

@@ -55,7 +55,7 @@ def _as_transformers(source: Imported, program: Any, known: dict[str, Any]) -> I
     source.catalog.tensors.clear()
     for key, tensor in tensors.items():
         for target, block in zip(targets[key.name], tables.chunks(tensor, rules[key.name])):
-            source.add(Key(target, key.slot), block, *saved.tensors[key][2:])
+            source.add_like(Key(target, key.slot), block, saved.tensors[key])
     source.catalog.aliases = dict(program.TIES)
     _describe(source, config)
     optimizer = source.sections["optimizer"]
@@ -101,7 +101,7 @@ def _editable(source: Source) -> Imported:
     view.verify = source.verify  # type: ignore[method-assign]
     for key, info in source.catalog.tensors.items():
         if key.slot != STATE:
-            view.add(key, Lazy.over(_Stored(source, key), info.shape), *info[2:])
+            view.add_like(key, Lazy.over(_Stored(source, key), info.shape), info)
     return view
 
 

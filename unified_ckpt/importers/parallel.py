@@ -1,4 +1,4 @@
-"""Stock DeepSpeed's pipeline stages, tensor-parallel shards and experts, joined under the live adapters' names."""
+"""Stock DeepSpeed's pipeline stages and tensor-parallel shards, joined under the live adapters' names."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, some
-from unified_ckpt.geometry import Shape, strided_boxes
+from unified_ckpt.errors import UnsupportedError, some
+from unified_ckpt.geometry import strided_boxes
 from unified_ckpt.importers import lazy
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.lazy import Lazy
-from unified_ckpt.importers.state import Named, same_values
+from unified_ckpt.importers.state import Named, same_start
 
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 _LITERAL = re.compile(r"\^(\w|\\\.)*\$")  # AutoTP lists every name, which is too many to compile
@@ -42,15 +42,6 @@ def layer_files(
     return {f"{layer}.{name}": value for layer, state in zip(layers, loaded) for name, value in state.items()}
 
 
-def expert_files(source: Imported, model: dict[str, Any], mp_rank: int) -> dict[str, Any]:
-    """Under their global numbers. AutoEP's stacks are one entry an expert."""
-    counts = [layer["num_experts"] for layer in model.get("ds_autoep_layers") or ()] or model["num_experts"]
-    files = [
-        f"layer_{n}_expert_{e}_mp_rank_{mp_rank:02d}_model_states.pt" for n, c in enumerate(counts) for e in range(c)
-    ]
-    return {name: value for state in source.load_all(files) for name, value in state.items()}
-
-
 def join_stages(source: Imported, stages: Sequence[Named], buffers: Collection[str]) -> Named:
     whole = Named()
     merged: dict[str, dict[str, Any]] = {}
@@ -61,9 +52,7 @@ def join_stages(source: Imported, stages: Sequence[Named], buffers: Collection[s
         whole.omitted |= stage.omitted
         for name, weight in stage.weights.items():
             known = whole.weights.setdefault(name, weight)
-            if weight.role == known.role == "parameter" and not same_values(
-                weight.tensor, known.tensor, _SAMPLE, False
-            ):
+            if weight.role == known.role == "parameter" and not same_start(weight.tensor, known.tensor, _SAMPLE):
                 raise UnsupportedError(f"{source.path} has copies of {name} that differ among its pipeline stages.")
             whole.weights[name] = weight if weight.role == "parameter" != known.role else known
         for group in stage.groups or []:
@@ -86,9 +75,7 @@ def _drop_tied_copies(named: Named) -> None:
         _, key, rest = tied.split(".", 2)
         weights[tied] = weights[tied]._replace(training_dtype=dtype)
         for name in [name for name in weights if re.fullmatch(rf"\d+\.{re.escape(rest)}", name)]:
-            if weights[name].role != "parameter" and same_values(
-                weights[tied].tensor, weights[name].tensor, _SAMPLE, False
-            ):
+            if weights[name].role != "parameter" and same_start(weights[tied].tensor, weights[name].tensor, _SAMPLE):
                 layer = name.removesuffix(rest)
                 for entry in [entry for entry in weights if entry.startswith(layer)]:
                     weights.setdefault(f"tied_modules.{key}.{entry.removeprefix(layer)}", weights.pop(entry))
@@ -112,7 +99,7 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
     for name, weight in shards[0].weights.items():
         holders = [shard for shard in shards if name in shard.weights]
         copies = [shard.weights[name].tensor for shard in holders]
-        same = all(same_values(copy, copies[0], _SAMPLE, False) for copy in copies[1:])
+        same = all(same_start(copy, copies[0], _SAMPLE) for copy in copies[1:])
         tensor = copies[0] if weight.role == "buffer" else _joined(source, name, copies, info)
         drifted += [name] if tensor.shape == copies[0].shape and not same and all(c.numel for c in copies) else []
         whole.weights[name] = weight._replace(tensor=tensor)
@@ -126,43 +113,44 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
     return whole
 
 
+def _matched(name: str, patterns: Collection[str]) -> str | None:
+    if (exact := f"^{re.escape(name)}$") in patterns:
+        return exact
+    return next((p for p in patterns if not _LITERAL.fullmatch(p) and re.match(p, name)), None)
+
+
 def _joined(source: Imported, name: str, parts: list[Lazy], info: dict[str, Any]) -> Lazy:
-    def matched(patterns: Collection[str]) -> str | None:
-        exact = f"^{re.escape(name)}$"
-        return (
-            exact
-            if exact in patterns
-            else next((p for p in patterns if not _LITERAL.fullmatch(p) and re.match(p, name)), None)
-        )
-
-    def listed(key: str) -> bool:
-        return bool(matched(info.get(key) or ()))
-
     maps = info.get("affine_map", {"version": 1, "params": {}})
-    fused = next((spec for spec in info.get("parameter_with_sub_params") or () if matched(spec["patterns"])), None)
-    if pattern := matched(maps["params"]):
+    if pattern := _matched(name, maps["params"]):
         found = _mapped(maps["params"][pattern], parts) if maps["version"] == 1 else None
-    elif listed("autotp_unsupported_parameter_patterns"):
-        found = None
-    elif listed("tp_replicated_parameter_patterns"):
-        found = parts[0]
-    elif listed("parameter_to_average_patterns"):
-        found = lazy.mean(parts)
-    elif listed("parameter_with_2_sub_params_cat_dim_0"):
-        found = _interleaved(parts, 0, [[part.shape[0] // 2 for part in parts]] * 2)
-    elif fused:
-        dim, recorded = fused["partition_dim"], info.get("sub_param_shard_widths", {}).get(matched(fused["patterns"]))
-        sizes = fused["shape"][dim]
-        sizes = [parts[0].shape[dim] * len(parts) // sizes] * sizes if isinstance(sizes, int) else sizes
-        widths = recorded or [[size // len(parts)] * len(parts) for size in sizes]
-        found = _interleaved(parts, dim, widths) if len(fused["shape"]) == len(parts[0].shape) else None
     else:
-        found = lazy.cat(parts, int(listed("parameter_with_row_parallelism_patterns")))
-        if listed("vocabulary_parameter_patterns"):
-            found = found.narrow(0, 0, info["original_vocab_size"])
+        found = _by_patterns(name, parts, info)
     if found is None:
         raise UnsupportedError(f"{source.path} was saved with tensor parallelism, and has no usable map of {name}.")
     return found
+
+
+def _by_patterns(name: str, parts: list[Lazy], info: dict[str, Any]) -> Lazy | None:
+    def listed(key: str) -> bool:
+        return bool(_matched(name, info.get(key) or ()))
+
+    if listed("autotp_unsupported_parameter_patterns"):
+        return None
+    if listed("tp_replicated_parameter_patterns"):
+        return parts[0]
+    if listed("parameter_to_average_patterns"):
+        return lazy.mean(parts)
+    if listed("parameter_with_2_sub_params_cat_dim_0"):
+        return _interleaved(parts, 0, [[part.shape[0] // 2 for part in parts]] * 2)
+    for fused in info.get("parameter_with_sub_params") or ():
+        if pattern := _matched(name, fused["patterns"]):
+            dim, recorded = fused["partition_dim"], info.get("sub_param_shard_widths", {}).get(pattern)
+            sizes = fused["shape"][dim]
+            sizes = [parts[0].shape[dim] * len(parts) // sizes] * sizes if isinstance(sizes, int) else sizes
+            widths = recorded or [[size // len(parts)] * len(parts) for size in sizes]
+            return _interleaved(parts, dim, widths) if len(fused["shape"]) == len(parts[0].shape) else None
+    whole = lazy.cat(parts, int(listed("parameter_with_row_parallelism_patterns")))
+    return whole.narrow(0, 0, info["original_vocab_size"]) if listed("vocabulary_parameter_patterns") else whole
 
 
 def _interleaved(parts: list[Lazy], dim: int, widths: Sequence[Sequence[int]]) -> Lazy:
@@ -191,57 +179,3 @@ def _mapped(mapping: dict[str, Any], parts: list[Lazy]) -> Lazy | None:
             for box, local in strided_boxes(shape, part.shape, piece["shape"], piece["source"], piece["dest"]):
                 blocks.setdefault(box, part.region(local))
     return lazy.assembled(shape, list(blocks.items()))
-
-
-def restore_autoep(source: Imported, named: Named, layers: Sequence[dict[str, Any]], live: dict[str, Shape]) -> Named:
-    """Give AutoEP's experts and router the names and layout of the `live` model, or else those of Transformers."""
-    made: dict[str, list[list[str]]] = {}
-    renamed: dict[str, str] = {}
-    for layer in layers:
-        prefix, experts = f"{layer['module_path']}.", range(layer["num_experts"])
-        gate, down, up = ([f"{prefix}experts.w{n}.{expert}" for expert in experts] for n in (1, 2, 3))
-        apart = next(
-            (
-                ns
-                for ns in (("gate_proj", "down_proj", "up_proj"), ("w1", "w2", "w3"))
-                if f"{prefix}experts.0.{ns[0]}.weight" in live
-            ),
-            None,
-        )
-        if apart:
-            renamed |= {
-                old: f"{prefix}experts.{e}.{new}.weight"
-                for olds, new in zip((gate, down, up), apart)
-                for e, old in enumerate(olds)
-            }
-        else:
-            made[f"{prefix}experts.gate_up_proj"] = [list(pair) for pair in zip(gate, up)]
-            made[f"{prefix}experts.down_proj"] = [[name] for name in down]
-        router = "router" if f"{prefix}router.weight" in live else "gate"
-        for old in (name for name in named.weights if name.startswith((f"{prefix}router.", f"{prefix}gate."))):
-            renamed[old] = f"{prefix}{router}.{old.rpartition('.')[2]}"
-    if lost := [old for rows in made.values() for row in rows for old in row if old not in named.weights]:
-        raise CorruptCheckpointError(f"{source.path} lacks the experts {some(lost)}.")
-
-    def stacked(new: str, tensors: dict[str, Lazy]) -> Lazy:
-        rows = [lazy.cat([tensors[old] for old in row]) for row in made[new]]
-        stack = lazy.cat([row.reshape((1, *row.shape)) for row in rows])
-        turned = stack.permute(0, 2, 1)
-        return turned if stack.shape != live.get(new) == turned.shape else stack
-
-    renamed |= {old: new for new, rows in made.items() for row in rows for old in row}
-    whole = replace(named, weights={}, state={}, cut_state={renamed.get(n, n): s for n, s in named.cut_state.items()})
-    for old, weight in named.weights.items():
-        if (new := renamed.get(old, old)) not in whole.weights:
-            olds, state = [n for row in made.get(new, []) for n in row], dict(named.state.get(old, {}))
-            for slot in (
-                slot for slot, value in state.items() if olds and getattr(value, "shape", ()) == weight.tensor.shape
-            ):
-                state[slot] = stacked(new, {n: named.state[n][slot] for n in olds})
-            tensor = stacked(new, {n: named.weights[n].tensor for n in olds}) if olds else weight.tensor
-            whole.weights[new], whole.state[new] = weight._replace(tensor=tensor), state
-    whole.aliases = {alias: name for alias, name in named.aliases.items() if name not in renamed}
-    whole.groups = named.groups and [
-        {**group, "params": list(dict.fromkeys(renamed.get(n, n) for n in group["params"]))} for group in named.groups
-    ]
-    return whole

@@ -10,11 +10,12 @@ import torch
 
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import MOMENT, OPAQUE, Key, OptimizerInfo, Role
-from unified_ckpt.geometry import slabs
+from unified_ckpt.geometry import Shape, slabs
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.lazy import Lazy
 from unified_ckpt.importers.pickles import fields
 
+Places = dict[str, tuple[int, Shape]]  # each parameter's start in its flat group, and its shape
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # State of Adafactor and the 8-bit optimizers, which can look elementwise and is not.
 _OPAQUE_SLOTS = frozenset(["RMS", "variance", "row_var", "state1"])
@@ -51,6 +52,10 @@ class Named:
             else:
                 self.weights[name] = Weight(value, role)
 
+    def set_master(self, name: str, master: Lazy) -> None:
+        working = self.weights.get(name)
+        self.weights[name] = Weight(master, "parameter", working.tensor.dtype if working else None)
+
 
 def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
@@ -63,15 +68,22 @@ def is_opaque(state: dict[str, Any], shape: tuple[int, ...] | None) -> bool:
     return bool(_OPAQUE_SLOTS & state.keys() or others) or any(tensor.shape != shape for tensor in tensors)
 
 
-def same_values(a: Lazy, b: Lazy, most: int = CHUNK_BYTES // 8, whole: bool = True) -> bool:
-    """Whether `a`, cast to the dtype of `b`, equals it: all of it, or only the first `most` elements."""
-    boxes = slabs(a.shape, most) if whole else slabs((min(a.numel, most),), most)
-    if a.shape != b.shape:
-        return False
-    if not whole:
-        a, b = a.reshape((a.numel,)), b.reshape((b.numel,))
-    pairs = ((a.region(box).read().to(b.dtype), b.region(box).read()) for box in boxes)
-    return all(torch.equal(x.reshape(-1).view(torch.uint8), y.reshape(-1).view(torch.uint8)) for x, y in pairs)
+def same_values(a: Lazy, b: Lazy) -> bool:
+    """Whether `a`, cast to the dtype of `b`, equals it bit for bit."""
+    pairs = ((a.region(box).read().to(b.dtype), b.region(box).read()) for box in slabs(a.shape, CHUNK_BYTES // 8))
+    return a.shape == b.shape and all(torch.equal(*(x.reshape(-1).view(torch.uint8) for x in pair)) for pair in pairs)
+
+
+def same_start(a: Lazy, b: Lazy, most: int = 4096) -> bool:
+    """The same of their first elements."""
+    count = min(a.numel, most)
+    return a.shape == b.shape and same_values(a.flat().narrow(0, 0, count), b.flat().narrow(0, 0, count))
+
+
+def precision(dtype: torch.dtype) -> dict[str, str]:
+    """The entry of a layout that names the training precision."""
+    name = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}.get(dtype)
+    return {"precision": name} if name else {}
 
 
 def publish(source: Imported, named: Named) -> None:

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unified_ckpt.errors import CorruptCheckpointError, OptionError, UnsupportedError, some
+from unified_ckpt.errors import OptionError, UnsupportedError, some
 from unified_ckpt.importers import lazy
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.lazy import Lazy
-from unified_ckpt.importers.state import Named, Weight, publish, same_values
+from unified_ckpt.importers.state import Named, Weight, precision, publish, same_start, same_values
 
 # The section that names the program and keeps what is known of its model. `convert` carries it along.
 ORIGIN = "origin"
-PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 FACTS = {
     "vocab_size": "the size of the vocabulary without its padding",
     "padded_vocab_size": "the size to which the job that loads pads the vocabulary",
@@ -89,17 +88,21 @@ def require(path: str, known: Mapping[str, Any], *names: str) -> None:
 
 def refuse_others(source: Imported, found: Sequence[str], expected: Sequence[str], layout: str) -> None:
     if extra := sorted(set(found) - set(expected)):
-        raise CorruptCheckpointError(f"{source.path} mixes files from different saves: {layout} has no {some(extra)}.")
+        raise source.mixed(f"{layout} has no {some(extra)}.")
+
+
+def require_just(source: Imported, found: Sequence[str], expected: Sequence[str], layout: str) -> None:
+    source.load_all(sorted(set(expected) - set(found)))  # names all that are missing
+    refuse_others(source, found, expected, layout)
 
 
 def check_masters(source: Imported, pairs: Sequence[tuple[str, str, Lazy, Lazy]]) -> None:
     """Files carry no mark of their save, but a weight is its master, cast down. Takes (file, name, master, weight)."""
     mine = pairs[source.team.rank :: source.team.size]
-    same = source.each(lambda pair: same_values(pair[2], pair[3], 4096, whole=False), mine)
+    same = source.each(lambda pair: same_start(*pair[2:]), mine)
     if stale := source.team.union([pair[:2] for pair, agrees in zip(mine, same) if not agrees]):
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: the weights and the optimizer's masters disagree on "
-            f"{some(f'{name} in {file}' for file, name in stale)}."
+        raise source.mixed(
+            f"the weights and the optimizer's masters disagree on {some(f'{name} in {file}' for file, name in stale)}."
         )
 
 
@@ -118,41 +121,11 @@ def joined_groups(stages: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]
 
 def merge(source: Imported, table: Table, ranks: Sequence[Named]) -> Named:
     """The whole model, from what each tensor-parallel rank held over all stages."""
-    whole, drifts = Named(), {}
-
-    def join(name: str) -> tuple[Weight, dict[str, Any]]:
-        rule = lookup(table, name)[0]
-        holders = ranks[:1] if rule.first_rank_only else ranks
-        if odd := [number for number, rank in enumerate(ranks) if (name in rank.weights) != (number < len(holders))]:
-            raise CorruptCheckpointError(
-                f"{source.path} mixes files from different saves: tensor-parallel rank {odd[0]} "
-                f"{'should not have' if name in ranks[odd[0]].weights else 'lacks'} {name}."
-            )
-
-        def tensor(label: str, shards: list[Lazy]) -> Lazy:
-            forms = {f"tensor-parallel rank {n}": (shard.shape, shard.dtype) for n, shard in enumerate(shards)}
-            if len(set(forms.values())) > 1:
-                source.require_same(f"the shard of {label}", forms)
-            if rule.dim is not None:
-                return lazy.cat([b for same in zip(*(chunks(s, rule) for s in shards)) for b in same], rule.dim)
-            if all(same_values(shard, shards[0]) for shard in shards[1:]):
-                return shards[0]
-            values = torch.stack([shard.read().float() for shard in shards])
-            drifts[label] = (values.amax(0) - values.amin(0)).max().item()
-            return lazy.mean(shards)
-
-        first = ranks[0].weights[name]
-        weight = tensor(name, [rank.weights[name].tensor for rank in holders])
-        state = {
-            slot: tensor(f"{slot} of {name}", [rank.state[name][slot] for rank in holders])
-            if isinstance(value, Lazy) and slot != "step"
-            else value
-            for slot, value in ranks[0].state.get(name, {}).items()
-        }
-        return Weight(weight, first.role, first.training_dtype or first.tensor.dtype), state
-
+    whole = Named()
+    drifts: dict[str, float] = {}
     names = list(dict.fromkeys(name for rank in ranks for name in rank.weights))
-    for name, (weight, state) in zip(names, source.each(join, names)):
+    merged = source.each(lambda name: _merged(source, name, lookup(table, name)[0], ranks, drifts), names)
+    for name, (weight, state) in zip(names, merged):
         whole.weights[name], whole.state[name] = weight, state
     if drifts:
         worst = sorted(drifts, key=lambda label: (label not in whole.weights, -drifts[label], label))
@@ -161,6 +134,34 @@ def merge(source: Imported, table: Table, ranks: Sequence[Named]) -> Named:
             f"{some((f'{label} by up to {drifts[label]:.3g}' for label in worst), 3)}."
         )
     return whole
+
+
+def _merged(
+    source: Imported, name: str, rule: Rule, ranks: Sequence[Named], drifts: dict[str, float]
+) -> tuple[Weight, dict[str, Any]]:
+    """One weight and its state. `drifts` gets the largest gap of each tensor whose copies differ."""
+    holders = ranks[:1] if rule.first_rank_only else ranks
+    if odd := [number for number, rank in enumerate(ranks) if (name in rank.weights) != (number < len(holders))]:
+        fault = "should not have" if name in ranks[odd[0]].weights else "lacks"
+        raise source.mixed(f"tensor-parallel rank {odd[0]} {fault} {name}.")
+
+    def joined(label: str, shards: list[Lazy]) -> Lazy:
+        forms = {f"tensor-parallel rank {n}": (shard.shape, shard.dtype) for n, shard in enumerate(shards)}
+        if len(set(forms.values())) > 1:
+            source.require_same(f"the shard of {label}", forms)
+        if rule.dim is not None:
+            return lazy.cat([b for same in zip(*(chunks(s, rule) for s in shards)) for b in same], rule.dim)
+        if all(same_values(shard, shards[0]) for shard in shards[1:]):
+            return shards[0]
+        values = torch.stack([shard.read().float() for shard in shards])
+        drifts[label] = (values.amax(0) - values.amin(0)).max().item()
+        return lazy.mean(shards)
+
+    first, state = ranks[0].weights[name], dict(ranks[0].state.get(name, {}))
+    weight = joined(name, [rank.weights[name].tensor for rank in holders])
+    for slot in [slot for slot, value in state.items() if isinstance(value, Lazy) and slot != "step"]:
+        state[slot] = joined(f"{slot} of {name}", [rank.state[name][slot] for rank in holders])
+    return Weight(weight, first.role, first.training_dtype or first.tensor.dtype), state
 
 
 def chunks(tensor: Lazy, rule: Rule) -> list[Lazy]:
@@ -177,7 +178,7 @@ def finish(source: Imported, whole: Named, program: str, sizes: Mapping[str, int
     first = next(iter(trained.values()))
     source.catalog.layout = {
         "backend": program,
-        "precision": PRECISIONS[first.training_dtype or first.tensor.dtype],
+        **precision(first.training_dtype or first.tensor.dtype),
         "model_parallel": " x ".join(f"{kind}{size}" for kind, size in sizes.items()),
     }
     source.sections[ORIGIN] = {

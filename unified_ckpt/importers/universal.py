@@ -8,7 +8,7 @@ from typing import Any
 from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing, some
 from unified_ckpt.importers import stock, zero
 from unified_ckpt.importers.base import Imported
-from unified_ckpt.importers.state import Named, Weight, publish
+from unified_ckpt.importers.state import Named, publish
 from unified_ckpt.storage import check_name
 
 
@@ -25,17 +25,7 @@ def read(source: Imported, names: Collection[str]) -> None:
     named = stock.module_of(source, models)
     small = source.load("zero/optimizer_state.pt")
     inner = small.get("optimizer_state_dict", {})
-    named.groups = [{**group, "params": []} for group in small["param_groups"]]
-    shapes: dict[str, Any] = {}
-    for listed in (others[0]["param_shapes"] for others in by_rank):
-        members = (
-            [group["params"] for group in zero.stage3_groups(small["param_groups"], listed)]
-            if source.files[0].name.startswith("zero_")
-            else listed
-        )
-        for group, params in zip(named.groups, members, strict=True):
-            group["params"] += [name for name in params if name not in shapes]
-        shapes |= {name: shape for group in listed for name, shape in group.items()}
+    named.groups, shapes = _groups(source, small["param_groups"], [others[0]["param_shapes"] for others in by_rank])
     # From stage 3, the step is saved for each sub group.
     steps = {n: inner["state"].get(s, {}).get("step") for s, g in enumerate(model["param_shapes"]) for n in g if inner}
     _read_parameters(source, named, shapes, steps)
@@ -50,6 +40,20 @@ def read(source: Imported, names: Collection[str]) -> None:
     stock.describe(source, models, zero.stage_of(small))
     source.catalog.world_size *= len(by_rank)
     source.sections |= zero.loss_scale(small)
+
+
+def _groups(
+    source: Imported, saved: list[dict[str, Any]], by_rank: list[list[zero.Shapes]]
+) -> tuple[list[dict[str, Any]], zero.Shapes]:
+    """The groups with the parameters of all model-parallel ranks, and their shapes."""
+    groups = [{**group, "params": []} for group in saved]
+    shapes: zero.Shapes = {}
+    for listed in by_rank:
+        members = [g["params"] for g in zero.stage3_groups(saved, listed)] if stock.is_stage3(source) else listed
+        for group, params in zip(groups, members, strict=True):
+            group["params"] += [name for name in params if name not in shapes]
+        shapes |= {name: shape for group in listed for name, shape in group.items()}
+    return groups, shapes
 
 
 def _read_parameters(source: Imported, named: Named, shapes: dict[str, Any], steps: dict[str, Any]) -> None:
@@ -74,7 +78,6 @@ def _read_parameters(source: Imported, named: Named, shapes: dict[str, Any], ste
         # Stage 3 writes bare flat tensors.
         tensor = saved["param"] if isinstance(saved, dict) else saved.reshape(shapes[name])
         if file == "fp32.pt":
-            working = named.weights.get(name)
-            named.weights[name] = Weight(tensor, "parameter", working.tensor.dtype if working else None)
+            named.set_master(name, tensor)
         else:
             state[file.removesuffix(".pt")] = tensor

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, some
+from unified_ckpt.errors import UnsupportedError, some
 from unified_ckpt.geometry import Shape
-from unified_ckpt.importers import lazy
+from unified_ckpt.importers import experts, lazy
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.lazy import Lazy
 from unified_ckpt.importers.naming import Groups, name_state
 from unified_ckpt.importers.pickles import fields
-from unified_ckpt.importers.state import Named, Weight, is_opaque, same_values
+from unified_ckpt.importers.state import Named, Places, is_opaque, same_start
 
 Shapes = dict[str, Shape]
-Places = dict[str, tuple[int, Shape]]  # each parameter's start in its flat group, and its shape
 # By file name, in rank order: the wrapper's state dict, or a part of it.
 ByFile = dict[str, Any]
 MASTERS = "single_partition_of_fp32_groups"
@@ -29,9 +27,19 @@ def stage_of(wrapper: dict[str, Any]) -> int:
     return int(getattr(stage, "args", [stage])[0])
 
 
+def counts(wrapper: dict[str, Any]) -> list[int]:
+    """Over how many ranks each group is cut."""
+    count = wrapper.get("partition_count", 1)
+    return count if isinstance(count, list) else [count]
+
+
+def read_wrappers(source: Imported, files: list[str]) -> ByFile:
+    return {file: saved["optimizer_state_dict"] for file, saved in zip(files, source.load_all(files))}
+
+
 def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
     """A group is its parameters end to end, cut into one slice a rank."""
-    first = next(iter(wrappers.values()))
+    first = _first(wrappers)
     inner = {file: _torch_form(wrapper) for file, wrapper in wrappers.items()}
     source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
     named.groups = []
@@ -42,19 +50,19 @@ def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers
         starts = dict(zip(shapes, itertools.accumulate(sizes, initial=0)))
         count = first["partition_count"][number] if isinstance(first["partition_count"], list) else len(wrappers)
         names = []
-        for place, files in enumerate(_expert_ranks(list(wrappers), count, model)):
+        for place, files in enumerate(experts.teams(list(wrappers), count, model)):
             masters = {file: wrappers[file][MASTERS][number] for file in files}
             order = _unshuffled(list(shapes), count, model)
-            held = _global_experts(named, {n: (starts[n], shapes[n]) for n in order}, place, len(wrappers) // count)
+            held = experts.renumbered(named, {n: (starts[n], shapes[n]) for n in order}, place, len(wrappers) // count)
             states = {file: dict(inner[file]["state"].get(number, {})) for file in files}
             _read_group(source, named, held, masters, states, agreed, bool(group.get("use_muon")))
             names += list(held)
         named.groups.append({**group, "params": names})
     # A few weights may have been edited in place, which never reaches their masters.
     if stale := source.team.union([file for file, same in agreed.items() if sum(same.values()) < len(same) / 2]):
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: the masters in {some(stale)} are not the weights in the "
-            "model file. If the weights were swapped on purpose before the save, load with DeepSpeed's own loader."
+        raise source.mixed(
+            f"the masters in {some(stale)} are not the weights in the model file. If the weights were swapped on "
+            "purpose before the save, load with DeepSpeed's own loader."
         )
 
 
@@ -76,31 +84,6 @@ def _read_group(
         named.state[name]["momentum_buffer"] = momentum
 
 
-def _expert_ranks(files: list[str], count: int, model: dict[str, Any]) -> list[list[str]]:
-    """For each expert-parallel rank, the `count` files that share its group. Dense groups have one such rank."""
-    size = len(files) // count
-    if fields(model["ds_config"]).get("use_data_before_expert_parallelism"):
-        return [files[place * count : (place + 1) * count] for place in range(size)]
-    return [files[place::size] for place in range(size)]
-
-
-def _global_experts(named: Named, held: Places, place: int, size: int) -> Places:
-    """Every rank numbers its experts from 0, and AutoEP stacks them."""
-    found: Places = {}
-    for name, (start, shape) in held.items():
-        if f"{name}.0" in named.weights:
-            first, each = place * shape[0], math.prod(shape[1:])
-            found |= {f"{name}.{first + n}": (start + n * each, tuple(shape[1:])) for n in range(shape[0])}
-        elif size > 1 and (match := re.fullmatch(r"(.*\.deepspeed_experts\.)(\d+)(\..*)", name)):
-            total = next(n for n in itertools.count() if f"{match[1]}{n}{match[3]}" not in named.weights)
-            found[f"{match[1]}{place * total // size + int(match[2])}{match[3]}"] = start, shape
-        elif size > 1:
-            raise UnsupportedError(f"{name} is in a group of experts, and is neither MoE's nor AutoEP's.")
-        else:
-            found[name] = start, shape
-    return found
-
-
 def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
     """Each parameter is cut on its own, and a rank's pieces lie end to end in its sub group."""
     inner = {file: wrapper["optimizer_state_dict"] for file, wrapper in wrappers.items()}
@@ -118,10 +101,8 @@ def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers:
             stacks = bool(listed[0]) and "autoep_expert" in listed[0][number]["families"]
             members[number] += _read_sub_group(source, named, shapes, masters, states, place if stacks else None)
     named.groups = stage3_groups(_first(inner)["param_groups"], list(members.values()))
-    if (
-        len({bool(named.state.get(name) or named.cut_state.get(name)) for g in named.groups for name in g["params"]})
-        > 1
-    ):
+    stateful = {bool(named.state.get(name) or named.cut_state.get(name)) for g in named.groups for name in g["params"]}
+    if len(stateful) > 1:
         named.groups = None
         source.lacks_optimizer = (
             "Some sub groups have no optimizer state. With partial offload, DeepSpeed before 0.20.3 did not save "
@@ -134,9 +115,9 @@ def _read_sub_group(
 ) -> list[str]:
     pieces = [-(-math.prod(shape) // len(masters)) for shape in shapes.values()]
     if odd := [file for file, master in masters.items() if master.numel != sum(pieces)]:
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: a sub group should have {sum(pieces):,} "
-            f"elements on each rank, and has {masters[odd[0]].numel:,} in {odd[0]}."
+        raise source.mixed(
+            f"a sub group should have {sum(pieces):,} elements on each rank, "
+            f"and has {masters[odd[0]].numel:,} in {odd[0]}."
         )
 
     def cut(flats: list[Lazy]) -> dict[str, Lazy]:
@@ -172,7 +153,7 @@ def read_stage0(source: Imported, named: Named, wrapper: dict[str, Any], live: G
         return False
     for number, group in enumerate(named.groups or []):
         for place, name in enumerate(group["params"]):
-            _set_master(named, name, masters[number][place] if masters else named.weights[name].tensor)
+            named.set_master(name, masters[number][place] if masters else named.weights[name].tensor)
     return True
 
 
@@ -186,7 +167,7 @@ def _read_fused(source: Imported, named: Named, masters: list[Lazy], saved: dict
             dict(sorted(views.items(), key=lambda item: item[1].offset))
             for views in buffers.values()
             if sum(view.numel for view in views.values()) == master.numel
-            and any(same_values(master.take(v.offset, v.shape), v, 4096, whole=False) for v in views.values())
+            and any(same_start(master.take(v.offset, v.shape), v) for v in views.values())
         ]
         for master in masters
     ]
@@ -219,7 +200,7 @@ def _take_flat(
     """The masters and the state of one flat tensor, whose slices `cut` turns into parameters."""
     wholes = cut(list(masters.values()))
     for name, master in wholes.items():
-        _set_master(named, name, master)
+        named.set_master(name, master)
     first = _first(states)
     source.require_same("the step", {file: state.get("step") for file, state in states.items()})
     source.require_same("the optimizer's state", {file: sorted(state) for file, state in states.items()})
@@ -235,11 +216,6 @@ def _take_flat(
         named.state[name] = {slot: moments[slot][name] if slot in flat else value for slot, value in first.items()}
 
 
-def _set_master(named: Named, name: str, master: Lazy) -> None:
-    working = named.weights.get(name)
-    named.weights[name] = Weight(master, "parameter", working.tensor.dtype if working else None)
-
-
 def _samples(
     source: Imported, named: Named, shapes: Shapes, starts: dict[str, int], masters: ByFile
 ) -> Iterator[tuple[str, str, bool]]:
@@ -247,17 +223,16 @@ def _samples(
     ends = list(itertools.accumulate(master.numel for master in masters.values()))
     needed = max((starts[name] + math.prod(shape) for name, shape in shapes.items()), default=0)
     if needed > ends[-1]:
-        raise CorruptCheckpointError(
-            f"{source.path} mixes files from different saves: the model file lists a group of {needed:,} elements, "
-            f"and the optimizer files hold {ends[-1]:,}."
+        raise source.mixed(
+            f"the model file lists a group of {needed:,} elements, and the optimizer files hold {ends[-1]:,}."
         )
     weights = {name: named.weights[name].tensor for name in shapes if name in named.weights}
     for (file, master), end in list(zip(masters.items(), ends))[source.team.rank :: source.team.size]:
         origin = end - master.numel
         spans = [(max(starts[n], origin), min(starts[n] + w.numel, end), n) for n, w in weights.items()]
         for a, b, name in sorted((span for span in spans if span[0] < span[1]), key=lambda s: s[0] - s[1])[:5]:
-            flat = weights[name].reshape((weights[name].numel,)).narrow(0, a - starts[name], b - a)
-            yield file, name, same_values(master.narrow(0, a - origin, b - a), flat, 4096, whole=False)
+            flat = weights[name].flat().narrow(0, a - starts[name], b - a)
+            yield file, name, same_start(master.narrow(0, a - origin, b - a), flat)
 
 
 def _whole_momenta(shapes: Shapes, starts: dict[str, int], masters: ByFile, states: ByFile) -> dict[str, Lazy]:

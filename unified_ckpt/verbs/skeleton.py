@@ -20,6 +20,11 @@ TRAINER_STATE = "trainer_state.json"
 HOME_FILES = frozenset([CONFIG, ADAPTER_CONFIG, TRAINER_STATE])
 # Models whose names and layouts on the Hub are those in memory.
 UNCONVERTED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "olmo2", "granite")
+# All of those make their parameters in this order. They have no buffers to save.
+_ORDER = """model embed_tokens layers self_attn q_proj k_proj v_proj o_proj qkv_proj q_norm k_norm mlp
+gate_up_proj gate_proj up_proj down_proj input_layernorm post_attention_layernorm pre_feedforward_layernorm
+post_feedforward_layernorm norm lm_head weight bias"""
+_PLACES = {word: place for place, word in enumerate(_ORDER.split())}
 
 
 def read_json(store: Store, name: str) -> dict[str, Any]:
@@ -51,19 +56,35 @@ def find(source: Source, name: str) -> dict[str, Any]:
 
 def is_saved_as_it_is(source: Source) -> bool:
     """Whether this is plainly a whole model of a common family, which spares the seconds that importing one takes."""
-    config, catalog = find(source, CONFIG), source.catalog
-    shapes = {name: info.shape for name, info in catalog.weights().items()}
+    doubtful = source.catalog.omitted or source.facts.get("config") or source.format == "transformers"
+    return not doubtful and source.catalog.aliases == _plain_ties(source)
+
+
+def outline(source: Source) -> Catalog | None:
+    """What `describe` would say of such a model, from the names of its weights alone. None for any other."""
+    ties, weights = _plain_ties(source), source.catalog.weights()
+    if ties is None or source.catalog.aliases not in ({}, ties) or find(source, ADAPTER_CONFIG):
+        return None
+    if not all(word.isdecimal() or word in _PLACES for name in weights for word in name.split(".")):
+        return None
+    names = sorted(weights.keys() - ties, key=lambda n: [_PLACES[w] if w in _PLACES else int(w) for w in n.split(".")])
+    return Catalog({Key(name): weights[name]._replace(role="parameter") for name in names}, ties)
+
+
+def _plain_ties(source: Source) -> dict[str, str] | None:
+    """None unless the weights are those of a whole model of a common family."""
+    config = find(source, CONFIG)
+    shapes = {name: info.shape for name, info in source.catalog.weights().items()}
     layers = {name.split(".")[2] for name in shapes if name.startswith("model.layers.")}
     ties = {"lm_head.weight": "model.embed_tokens.weight"} if config.get("tie_word_embeddings") else {}
-    return (
+    plain = (
         config.get("model_type") in UNCONVERTED
-        and not (catalog.omitted or source.facts.get("config") or source.format == "transformers")
         and all(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
-        and catalog.aliases == ties
         and shapes.get("model.embed_tokens.weight") == (config.get("vocab_size"), config.get("hidden_size"))
         and {"model.norm.weight", "lm_head.weight"} <= {*shapes, *ties}
         and layers == set(map(str, range(config.get("num_hidden_layers", 0))))
     )
+    return ties if plain else None
 
 
 def saved_name(name: str, adapter: str = "default") -> str:
