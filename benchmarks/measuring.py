@@ -87,7 +87,9 @@ def sync(folder, forget=False):
 
 def raw_write(path, nbytes):
     """The disk's ceiling: direct writes of one buffer, with no copy and no checksum."""
-    buffer = mmap.mmap(-1, 32 << 20)
+    buffer = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
     buffer.write(os.urandom(1 << 20) * 32)
     start, descriptor = time.perf_counter(), os.open(path, os.O_WRONLY | os.O_CREAT)
     with suppress(OSError):  # not every file system has direct I/O

@@ -80,7 +80,10 @@ class Life:
         self.note("begun", step)
         self.start()
         began = time.monotonic()
-        engine.save_unified(self.folder, client_state={"step": step}, **varied | self.options | fixed).wait()
+        saved = engine.save_unified(self.folder, client_state={"step": step}, **varied | self.options | fixed)
+        if self.options.get("async_save"):
+            advance(engine)
+        saved.wait()
         self.note("saved", step)
         return time.monotonic() - began
 
@@ -110,7 +113,7 @@ class Life:
 def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options=None):
     """Returns counts of what happened. A relative `folder` is inside a temporary one."""
     layout, chance, counts = layout or Layout(2, 2), random.Random(seed), Counter()
-    states = run_ranks(layout.world, replay, layout, (saves + 2) * MOST_SAVES_A_LIFE, seconds=1800)[0]
+    states = run_ranks(layout.world, replay, layout, (saves + 2) * MOST_SAVES_A_LIFE * 2, seconds=1800)[0]
     nodes = list("abcdefgh"[: layout.world] if separate_disks else "a" * layout.world)
     safe = begun = seconds = 0
     with tempfile.TemporaryDirectory() as work:

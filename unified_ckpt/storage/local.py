@@ -234,7 +234,11 @@ class _LocalSink(Sink):
             os.unlink(self._temporary)
 
     def _new_buffer(self) -> np.ndarray:
-        return np.frombuffer(mmap.mmap(-1, self._capacity, flags=mmap.MAP_PRIVATE), np.uint8)
+        memory = mmap.mmap(-1, self._capacity, flags=mmap.MAP_PRIVATE)
+        # A request to the disk holds only so many scattered pages, so huge ones make it several times larger.
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
 
     def _reclaim(self) -> np.ndarray:
         future, buffer = self._pending.popleft()
