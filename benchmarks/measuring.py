@@ -94,8 +94,8 @@ def raw_write(path, nbytes):
     start, descriptor = time.perf_counter(), os.open(path, os.O_WRONLY | os.O_CREAT)
     with suppress(OSError):  # not every file system has direct I/O
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-    for _ in range(round(nbytes / len(buffer))):
-        os.write(descriptor, buffer)
+    for done in range(0, nbytes := int(nbytes) >> 12 << 12, len(buffer)):
+        os.write(descriptor, memoryview(buffer)[: nbytes - done])
     os.fsync(descriptor)
     os.close(descriptor)
     return time.perf_counter() - start

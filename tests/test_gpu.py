@@ -98,3 +98,21 @@ def test_dropout_on_the_device_goes_on_bit_for_bit(tmp_path):
 
     unbroken = save_run(Layout(2, 2, "bf16"), tmp_path, make_model)
     assert_continues(resume_run(Layout(2, 2, "bf16"), tmp_path, make_model), unbroken, tolerance=0)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+def test_the_device_encodes_alike_in_the_background_and_decodes_as_the_host_does(tmp_path, precision):
+    def work():
+        engine, fresh = (make_engine(large(1, 2), wide, seed) for seed in (1, 2))
+        train(engine, range(2))
+        exact = engine_state(engine)
+        engine.save_unified(tmp_path / "blocking", optimizer_precision=precision)
+        engine.save_unified(tmp_path / "background", optimizer_precision=precision, async_save=True)
+        train(engine, range(2, 4))
+        fresh.load_unified(tmp_path / "background")
+        return exact, engine_state(fresh)
+
+    exact, loaded = run_ranks(1, work)[0]
+    assert_same_state(stored(tmp_path / "blocking"), loaded, skip=["live/"])
+    for key in (key for key in exact if key.startswith("exp_avg")):
+        assert (loaded[key] - exact[key]).norm() <= (0.4 if precision == "int4" else 0.03) * exact[key].norm(), key
