@@ -17,7 +17,7 @@ from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.format import small_state
 from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
 from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, Stager, as_bytes, from_bytes
-from unified_ckpt.fragment import STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
+from unified_ckpt.fragment import OPAQUE, STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
 from unified_ckpt.geometry import Box, slabs
 from unified_ckpt.verbs import replicas
 
@@ -88,11 +88,11 @@ class _LastPlan:
 def _layouts(
     team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
 ) -> tuple[list[Layout], dict[Key, int]]:
-    large = {key: info for key, info in tensors.items() if key.slot != STATE}
-    names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key.slot != STATE), large)
+    large = {key: info for key, info in tensors.items() if not _is_personal(key, tensors)}
+    names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key in large), large)
     last, inputs = _LastPlan, (team.rank, team.size, list(large.items()), names, cuts)
-    sections = [f.key.name for f in fragments if f.key.slot == STATE]
-    tokens, spoken = zip(*team.all_gather((last.token if inputs == last.inputs else "", sections)))
+    personal = [tuple(f.key) for f in fragments if f.key not in large]
+    tokens, spoken = zip(*team.all_gather((last.token if inputs == last.inputs else "", personal)))
     if not tokens[0] or len(set(tokens)) > 1:
         all_names, names_of_rank = team.distinct(names)
 
@@ -103,10 +103,21 @@ def _layouts(
         last.token, columns, last.numbers = team.reduce(cuts, plan)
         last.inputs, last.layouts = inputs, [Layout.from_columns(**layout) for layout in columns]
     layouts, numbers = list(last.layouts), dict(zip(large, last.numbers))
-    for rank, key in ((rank, Key(name, STATE)) for rank, section_names in enumerate(spoken) for name in section_names):
-        numbers[key] = len(layouts)
-        layouts.append(Layout(tensors[key].shape, [Box.whole(tensors[key].shape)], [rank]))
+    alike: dict[tuple[Any, int], int] = {}
+    for rank, key in ((rank, Key(*key)) for rank, keys in enumerate(spoken) for key in keys):
+        shape = tensors[key].shape
+        if key not in numbers:
+            numbers[key] = alike.setdefault((shape, rank), len(layouts))
+            if numbers[key] == len(layouts):
+                layouts.append(Layout(shape, [Box.whole(shape)], [rank]))
     return layouts, {key: numbers[key] for key in tensors}
+
+
+def _is_personal(key: Key, tensors: dict[Key, TensorInfo]) -> bool:
+    """Whole tensors that differ from rank to rank. They travel apart, or no two ranks' long lists would be equal."""
+    return key.slot == STATE or (
+        key.slot.startswith(OPAQUE) and Key(key.name) not in tensors and tensors[key].nbytes > 0
+    )
 
 
 def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
@@ -114,10 +125,11 @@ def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
     for key, info in mine.tensors.items():
         if info.dtype not in DTYPE_NAMES:
             raise UnsupportedError(f"Cannot store {key}: safetensors has no {info.dtype}.")
-    # Small state goes apart, so that it does not make the first rank's long list differ from the others'.
     rows: tuple[list[Any], list[Any]] = ([], [])
     for key, (shape, dtype, role, training) in mine.tensors.items():
-        rows[key.slot == STATE].append((*key, shape, DTYPE_NAMES[dtype], role, training and DTYPE_NAMES[training]))
+        rows[_is_personal(key, mine.tensors)].append(
+            (*key, shape, DTYPE_NAMES[dtype], role, training and DTYPE_NAMES[training])
+        )
     merged = Catalog(step=team.broadcast(mine.step), world_size=team.size, layout=mine.layout)
     for name, slot, shape, dtype, role, training in team.union(rows[0]) + team.union(rows[1]):
         info = TensorInfo(shape, DTYPES[dtype], role, training and DTYPES[training])
@@ -131,12 +143,19 @@ def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
 
 
 def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo | None:
-    mine = mine and replace(mine, scalars=_pooled(mine.scalars))
-    encoded = team.distinct(mine and small_state.encode(vars(mine), "optimizer"))[0]
-    parts = [OptimizerInfo(**small_state.decode(data, "The optimizer's state")) for data in encoded if data]
+    def distinct(value: Any) -> list[Any]:
+        encoded = team.distinct(value and small_state.encode(value, "optimizer"))[0]
+        return [small_state.decode(data, "The optimizer's state") for data in encoded if data]
+
+    # The values of a rank's own cuts go apart from the lists of names, which are alike on many ranks.
+    common = mine and vars(replace(mine, scalars=_pooled(mine.scalars), opaque_values={}))
+    parts = [OptimizerInfo(**fields) for fields in distinct(common)]
     if not parts:
         return None
     merged = OptimizerInfo(parts[0].kind, shared=parts[0].shared)
+    if any(part.opaque_names for part in parts):
+        for own in reversed(distinct(mine and {"opaque_values": mine.opaque_values})):
+            merged.opaque_values |= own["opaque_values"]
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     seen: set[str] = set()
     for part in parts:
@@ -148,7 +167,6 @@ def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo |
                 groups.setdefault((number, repr(settings)), settings)["params"] += names
         merged.scalars = part.scalars | merged.scalars
         merged.opaque_names |= part.opaque_names
-        merged.opaque_values = part.opaque_values | merged.opaque_values
     merged.groups = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
     return replace(merged, scalars=_pooled(merged.scalars))
 
