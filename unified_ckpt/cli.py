@@ -14,10 +14,10 @@ from enum import Enum
 from typing import Annotated, Any
 
 import typer
-from rich import filesize, progress
+from rich import progress
 from rich.console import Console
 
-from unified_ckpt import __version__, errors
+from unified_ckpt import __version__, errors, printing
 from unified_ckpt.errors import OptionError, log
 
 DIFFERENT = 1
@@ -28,7 +28,6 @@ EXIT_CODES = {
     errors.CorruptCheckpointError: 4,
     errors.StorageError: 6,
 }
-_MOST_LINES = 20
 _interrupted = threading.Event()
 
 app = typer.Typer(
@@ -83,7 +82,7 @@ def inspect(path: Path, tag: Tag = None, config: Config = None, facts: Facts = N
     """Show the format, step, layout, optimizer and sizes, and what is absent."""
     with _session(as_json, warnings=False) as (commands, _):
         report = commands.inspect(_open(path, tag, config, facts))
-    _show(report, as_json, _inspection)
+    printing.show(report, as_json, printing.inspection)
 
 
 @app.command()
@@ -91,7 +90,7 @@ def verify(path: Path, tag: Tag = None, facts: Facts = None, as_json: Json = Fal
     """Check every checksum, and that the files cover every tensor."""
     with _session(as_json) as (commands, bars):
         report = commands.verify(_open(path, tag, None, facts), bars)
-    _show(report, as_json, _verdict)
+    printing.show(report, as_json, printing.verdict)
 
 
 @app.command()
@@ -111,7 +110,7 @@ def diff(
             raise OptionError("Bad value nan for --tolerance: expected a number.")
         a, b = (_open(path, None, config, facts, names) for path in (first, second))
         report = commands.diff(a, b, tolerance, weights_only, bars)
-    _show(report, as_json, _differences)
+    printing.show(report, as_json, printing.differences)
     raise typer.Exit(0 if report["equal"] else DIFFERENT)
 
 
@@ -160,7 +159,9 @@ def export(
             report |= commands.export_model(source, model, cast, shard_bytes, not exclude_frozen, force, bars)
         if write_optimizer:
             report |= write_optimizer(bars)
-    _show(report, as_json, lambda report: (f"Wrote {report[key]}" for key in ("model", "optimizer") if key in report))
+    printing.show(
+        report, as_json, lambda report: (f"Wrote {report[key]}" for key in ("model", "optimizer") if key in report)
+    )
 
 
 @app.command()
@@ -206,7 +207,9 @@ def convert(
         universal = to.value == "universal" if to else output_folder is not None
         opened = _open(paths[0], tag, config, facts, names, "universal" if universal else "unified")
         report = commands.convert(opened, paths[1], universal, weights_only, options, force, bars)
-    _show(report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"])
+    printing.show(
+        report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"]
+    )
 
 
 def main() -> None:
@@ -283,61 +286,3 @@ def _size(text: str) -> int:
     if size < 1:
         raise OptionError(f"Bad value {text!r} for --max-shard-size: expected a size such as 500MB or 2GiB.")
     return size
-
-
-def _show(report: dict[str, Any], as_json: bool, lines: Callable[[dict[str, Any]], Any]) -> None:
-    if as_json:
-        # JSON has no infinity, and settings may be tensors.
-        text = json.dumps(report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-        print(json.dumps(json.loads(text, parse_constant=str), indent=2))
-    else:
-        print("\n".join(lines(report)))
-
-
-def _inspection(report: dict[str, Any]) -> Iterator[str]:
-    optimizer, layout = report["optimizer"], [f"{report['world_size']} rank(s)", *report["layout"].values()]
-    rows = [
-        ("path", report["path"]),
-        ("format", report["format"]),
-        ("lossy", report["lossy"] and ", ".join(f"{key}={value}" for key, value in report["lossy"].items())),
-        ("step", report["step"]),
-        ("saved by", ", ".join(layout)),
-    ]
-    for kind, count in report["elements"].items():
-        label = {"parameter": "trained", "buffer": "buffers", "optimizer": "moments"}.get(kind, kind)
-        rows.append((label, f"{count:,} elements, {filesize.decimal(report['bytes'][kind])}"))
-    if optimizer:
-        steps = f" at step {errors.some(optimizer['steps'])}" if optimizer["steps"] else ""
-        rows.append(
-            (
-                "optimizer",
-                f"{optimizer['class'] or 'class unknown'}: {errors.some(optimizer['state']) or 'no state'}{steps}",
-            )
-        )
-        for group in optimizer["groups"]:
-            settings = (f", {key} {group[key]}" for key in ("lr", "weight_decay", "betas", "momentum") if key in group)
-            rows.append(("group", f"{group['params']} parameters{''.join(settings)}"))
-    rows += [("tied", f"{alias} = {name}") for alias, name in list(report["ties"].items())[:_MOST_LINES]]
-    rows += [("holds", errors.some(report["sections"], _MOST_LINES) or None)]
-    rows += [*(("absent", text) for text in report["absent"]), *(("note", text) for text in report["notes"])]
-    return (f"{label:<10} {value}" for label, value in rows if value is not None)
-
-
-def _verdict(report: dict[str, Any]) -> Iterator[str]:
-    yield f"{report['path']} is whole: {filesize.decimal(report['bytes'])} read."
-    if unchecked := report["without_checksums"]:
-        yield f"Only the size was checked of files that carry no checksums:{errors.listing(unchecked)}"
-
-
-def _differences(report: dict[str, Any]) -> Iterator[str]:
-    worst = sorted(report["tensors"].items(), key=lambda item: -item[1]["largest"])
-    parts = {
-        "Tensors that differ": [
-            f"{name}: by up to {d['largest']:.3g}, in {d['elements']:,} elements" for name, d in worst
-        ],
-        "Values that differ": [f"{name}: {a} and {b}" for name, (a, b) in report["values"].items()],
-        f"Only in {report['first']}": report["only_in_first"],
-        f"Only in {report['second']}": report["only_in_second"],
-    }
-    yield from (f"{title}:{errors.listing(lines, _MOST_LINES)}" for title, lines in parts.items() if lines)
-    yield f"{len(worst):,} of {report['compared']:,} tensors differ. The largest difference is {report['largest']:.3g}."

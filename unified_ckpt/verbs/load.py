@@ -12,7 +12,7 @@ from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log,
 from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
 from unified_ckpt.source import Adapter, Match, Request, Source
 from unified_ckpt.verbs import read_once, replicas
-from unified_ckpt.verbs.share import merge_catalogs
+from unified_ckpt.verbs.catalogs import merge_catalogs
 
 
 @dataclass

@@ -1,11 +1,10 @@
-"""The ranks agree on what the job holds, and on who speaks for each part of it."""
+"""The ranks agree on who speaks for each part of the job's state."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ import torch
 import xxhash
 
 from unified_ckpt.comm import Team
-from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.format import small_state
 from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
-from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES, Stager, as_bytes, from_bytes
-from unified_ckpt.fragment import OPAQUE, STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
+from unified_ckpt.format.safetensors import Stager, as_bytes, from_bytes
+from unified_ckpt.fragment import STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
 from unified_ckpt.geometry import Box, slabs
 from unified_ckpt.verbs import replicas
+from unified_ckpt.verbs.catalogs import is_personal, merge_catalogs, merge_optimizers
 
 _COMPARED_AT_ONCE = 1 << 18  # elements; on a CPU the cast copy then stays in the cache
 
@@ -47,7 +46,7 @@ class Share:
 
 
 def agree(team: Team, capture: Capture) -> Share:
-    optimizer = _merge_optimizers(team, capture.optimizer)
+    optimizer = merge_optimizers(team, capture.optimizer)
     states = dict(capture.states)
     if optimizer and team.rank == 0:
         states["optimizer"] = vars(optimizer)
@@ -88,7 +87,7 @@ class _LastPlan:
 def _layouts(
     team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
 ) -> tuple[list[Layout], dict[Key, int]]:
-    large = {key: info for key, info in tensors.items() if not _is_personal(key, tensors)}
+    large = {key: info for key, info in tensors.items() if not is_personal(key, tensors)}
     names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key in large), large)
     last, inputs = _LastPlan, (team.rank, team.size, list(large.items()), names, cuts)
     personal = [tuple(f.key) for f in fragments if f.key not in large]
@@ -111,78 +110,6 @@ def _layouts(
             if numbers[key] == len(layouts):
                 layouts.append(Layout(shape, [Box.whole(shape)], [rank]))
     return layouts, {key: numbers[key] for key in tensors}
-
-
-def _is_personal(key: Key, tensors: dict[Key, TensorInfo]) -> bool:
-    """Whole tensors that differ from rank to rank. They travel apart, or no two ranks' long lists would be equal."""
-    return key.slot == STATE or (
-        key.slot.startswith(OPAQUE) and Key(key.name) not in tensors and tensors[key].nbytes > 0
-    )
-
-
-def merge_catalogs(team: Team, mine: Catalog) -> Catalog:
-    """All ranks' tensors in one catalog."""
-    for key, info in mine.tensors.items():
-        if info.dtype not in DTYPE_NAMES:
-            raise UnsupportedError(f"Cannot store {key}: safetensors has no {info.dtype}.")
-    rows: tuple[list[Any], list[Any]] = ([], [])
-    for key, (shape, dtype, role, training) in mine.tensors.items():
-        rows[_is_personal(key, mine.tensors)].append(
-            (*key, shape, DTYPE_NAMES[dtype], role, training and DTYPE_NAMES[training])
-        )
-    merged = Catalog(step=team.broadcast(mine.step), world_size=team.size, layout=mine.layout)
-    for name, slot, shape, dtype, role, training in team.union(rows[0]) + team.union(rows[1]):
-        info = TensorInfo(shape, DTYPES[dtype], role, training and DTYPES[training])
-        known = merged.tensors.setdefault(Key(name, slot), info)
-        if known[:2] != info[:2]:
-            raise UnsupportedError(f"The ranks disagree on {name}: it is {known[:2]} on one and {info[:2]} on another.")
-    for aliases, omitted in team.distinct((mine.aliases, sorted(mine.omitted)))[0]:
-        merged.aliases.update(aliases)
-        merged.omitted.update(omitted)
-    return merged
-
-
-def _merge_optimizers(team: Team, mine: OptimizerInfo | None) -> OptimizerInfo | None:
-    def distinct(value: Any) -> list[Any]:
-        encoded = team.distinct(value and small_state.encode(value, "optimizer"))[0]
-        return [small_state.decode(data, "The optimizer's state") for data in encoded if data]
-
-    # The values of a rank's own cuts go apart from the lists of names, which are alike on many ranks.
-    common = mine and vars(replace(mine, scalars=_pooled(mine.scalars), opaque_values={}))
-    parts = [OptimizerInfo(**fields) for fields in distinct(common)]
-    if not parts:
-        return None
-    merged = OptimizerInfo(parts[0].kind, shared=parts[0].shared)
-    if any(part.opaque_names for part in parts):
-        for own in reversed(distinct(mine and {"opaque_values": mine.opaque_values})):
-            merged.opaque_values |= own["opaque_values"]
-    groups: dict[tuple[int, str], dict[str, Any]] = {}
-    seen: set[str] = set()
-    for part in parts:
-        for number, group in enumerate(part.groups):
-            names = [name for name in group["params"] if name not in seen]
-            seen.update(names)
-            if names:
-                settings = {**group, "params": []}
-                groups.setdefault((number, repr(settings)), settings)["params"] += names
-        merged.scalars = part.scalars | merged.scalars
-        merged.opaque_names |= part.opaque_names
-    merged.groups = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
-    return replace(merged, scalars=_pooled(merged.scalars))
-
-
-def _pooled(scalars: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """One tensor for each value. A `step` of its own for every parameter would take most of a save's planning."""
-    pool: dict[Any, torch.Tensor] = {}
-
-    @cache
-    def first(tensor: torch.Tensor) -> torch.Tensor:
-        return pool.setdefault((tensor.dtype, tensor.shape, repr(tensor.item())), tensor)
-
-    return {
-        name: {slot: first(value) if torch.is_tensor(value) else value for slot, value in values.items()}
-        for name, values in scalars.items()
-    }
 
 
 def _edited_copies(team: Team, tensors: dict[Key, TensorInfo], fragments: list[Fragment]) -> list[Fragment]:
