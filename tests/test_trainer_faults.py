@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 import torch.distributed as dist
@@ -59,6 +60,18 @@ def test_a_rank_killed_mid_save_with_a_limit_of_one(unbroken, tmp_path, victim, 
     resumed = run_trainer(2, tmp_path, "zero2", resume=True, **RUN | {"save_total_limit": 1, "save_steps": 3})
     assert_resumed(resumed, unbroken, step)
     assert os.listdir(tmp_path) == ["checkpoint-6"]
+
+
+def test_rotation_leaves_what_another_job_is_writing_until_a_later_job_finds_it_dead(tmp_path):
+    def start_writing(trainer):
+        theirs = tmp_path / "checkpoint-50" / f"unified-{time.time_ns():016x}00000000" / "rank-00000.safetensors"
+        theirs.parent.mkdir(parents=True)
+        theirs.write_bytes(b"not yet committed")
+
+    run_trainer(1, tmp_path, "plain", max_steps=1, save_total_limit=1, before=start_writing)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-50"]
+    run_trainer(1, tmp_path, "plain", max_steps=2, save_total_limit=1)
+    assert os.listdir(tmp_path) == ["checkpoint-2"]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ class _Process:
 _process = _Process()
 
 
+def abandoned(ids: Iterable[str]) -> bool:
+    """Whether nobody can still be writing any of these uncommitted saves."""
+    return all(map(_process.outlived, ids))
+
+
 @contextmanager
 def best_effort() -> Iterator[None]:
     try:

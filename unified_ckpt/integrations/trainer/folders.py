@@ -93,7 +93,8 @@ def rotate(team: Team, keeper: bool, root: Store, limit: int | None, protected: 
     expired = others[max(limit - len(protected & ages.keys()), 0) :] if limit and limit > 0 else []
     for name, names in mine.items():
         folder = root.child(name)
-        dead = name not in ages and (not names or retention.save_ids(names))
+        ids = retention.save_ids(names)
+        dead = name not in ages and (not names or ids) and retention.abandoned(ids)
         # A link is somebody's way of resuming from another run's checkpoint.
         if (name in expired or dead) and not os.path.islink(folder.location):
             with retention.best_effort():
