@@ -5,6 +5,7 @@ import torch
 
 from tests.support import models
 from tests.support.engines import OFFLOAD, Layout, assert_continues, resume_run, save_run
+from tests.support.releases import needs
 
 FP32, HALF = 1e-4, 3e-2
 ROUND_ROBIN = {"round_robin_gradients": True}
@@ -59,7 +60,7 @@ CASES = [
     (models.Odd, Layout(3, 3, zero=SUB_GROUPS), [Layout(2, 3, zero=SUB_GROUPS), Layout(2, 3, zero=OFFLOAD_ALL)]),
     (models.gpt2, Layout(3, 2, zero=OFFLOAD), [Layout(2, 2), Layout(2, 3, zero=OFFLOAD)]),
     (models.Odd, Layout(2, 0), [Layout(1, 0), Layout(3, 2, zero=OFFLOAD)]),
-    (models.frozen, Layout(4, 3, zero=HPZ), [Layout(1, 2)]),
+    (models.frozen, Layout(4, 3, zero=HPZ), [Layout(1, 2)], needs("hpZ of a one-element weight", deepspeed="0.19.9")),
     (models.llama, Layout(2, 2, "bf16"), [Layout(3, 3, "bf16"), bf16_optimizer(3), Layout(1, 0, "bf16"), Layout(2, 2)]),
     (models.gpt2, Layout(2, 3, "bf16", zero=OFFLOAD_ALL, zero_init=True), [Layout(3, 1, "bf16")]),
     (models.Odd, bf16_optimizer(3), [Layout(2, 2, "fp16")]),
@@ -74,7 +75,12 @@ CASES = [
     (models.Odd, Layout(2, 2, optimizer=sgd), [Layout(3, 3, optimizer=sgd)]),
     (models.Odd, Layout(2, 3, optimizer=amsgrad), [Layout(3, 1, optimizer=amsgrad)]),
     (models.Odd, Layout(1, 0, optimizer=nadam), [Layout(2, 2, optimizer=nadam)]),
-    (models.Odd, Layout(2, 1, optimizer=adagrad), [Layout(1, 3, optimizer=adagrad)]),
+    (
+        models.Odd,
+        Layout(2, 1, optimizer=adagrad),
+        [Layout(1, 3, optimizer=adagrad)],
+        needs("ZeRO-1 with two Adagrad groups", deepspeed="0.20"),
+    ),
     (
         models.llama,
         Layout(2, 2, "bf16", config=MUON),
@@ -121,7 +127,7 @@ def case(make_model, saved, others, *marks):
 def test_resumed_run_matches_the_unbroken_one(tmp_path, make_model, saved, others):
     unbroken = save_run(saved, tmp_path, make_model)
     assert_continues(resume_run(saved, tmp_path, make_model), unbroken, tolerance=0)
-    for number, layout in enumerate(others):
+    for number, layout in enumerate(layout for layout in others if not layout.lacking()):
         print("resuming on", layout)
         resumed = resume_run(layout, tmp_path, make_model, used=number % 2 == 1)
         assert_continues(resumed, unbroken, FP32 if saved.precision == layout.precision == "fp32" else HALF)

@@ -61,7 +61,11 @@ def test_the_file_has_whole_tensors_under_the_models_names(tmp_path, layout, mak
 
 @pytest.mark.parametrize(
     "layout, keys, tolerance",
-    [(Layout(2, 1, "fp16"), "name", 1e-3), (Layout(3, 2, zero={"round_robin_gradients": True}), "index", 1e-6)],
+    [
+        # A fixed scale, since DeepSpeed halves the gradients in a step that doubles it.
+        (Layout(2, 1, "fp16", config={"fp16": {"enabled": True, "loss_scale": 64}}), "name", 1e-3),
+        (Layout(3, 2, zero={"round_robin_gradients": True}), "index", 1e-6),
+    ],
 )
 def test_a_plain_adamw_continues_from_it(tmp_path, layout, keys, tolerance):
     state, _, after = gather_run(layout, tmp_path / "optimizer.pt", models.llama, keys=keys, masters=True)

@@ -7,6 +7,7 @@ from transformers import TrainerCallback
 from tests.support import models
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import run_ranks
+from tests.support.releases import before
 from tests.support.trainers import Samples, Stream, assert_same_run, fit, resumed_copy, run_trainer
 
 
@@ -29,7 +30,9 @@ def test_the_config_untouched_gives_the_same_run(tmp_path, make_model, saved, ot
     for layout in [saved, *others] if make_model is models.llama else others:
         resumed = resumed_copy(tmp_path, 3, *layout, make_model=make_model, data=Samples(24), max_steps=7)
         assert_same_state(resumed.states["start"], unbroken.states[3])
-        assert_same_run(resumed, unbroken, after=3, tolerance=0 if layout == saved else 1e-4)
+        # There, FSDP2's gradients over gloo depend on the rank count, with or without a checkpoint.
+        drifts = "fsdp2" in (layout[1], saved[1]) and before(torch="2.7")
+        assert_same_run(resumed, unbroken, after=3, tolerance=0 if layout == saved else 1e-2 if drifts else 1e-4)
         assert len([line for line in resumed.warnings if "Keeping the global batch" in line]) == (layout[0] != saved[0])
 
 

@@ -14,6 +14,7 @@ from unified_ckpt.checkpoint import Checkpoint
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import OptionError
 from unified_ckpt.importers.onward import prepared
+from unified_ckpt.integrations import seams
 from unified_ckpt.integrations.common import refuse_trainer_options, resume, team_for
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.locate import open_source
@@ -32,11 +33,8 @@ def enable() -> None:
     """Hook into DeepSpeed, Transformers and Accelerate. Call it before building arguments or parsers."""
     if _patches:
         return
-    from unified_ckpt.integrations import accelerator, engine, trainer
-
     try:
-        for integration in (engine, trainer, accelerator):
-            integration.install(_patches)
+        seams.install(_patches)
     except BaseException:
         _patches.undo()
         raise

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support import models
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import run_ranks
+from tests.support.releases import before
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
@@ -33,7 +35,24 @@ class Layout:
         extras = [*self.zero, *self.config, *["init"] * self.zero_init]
         return "-".join([f"{self.world}xZ{self.stage}", self.precision, *extras])
 
+    def lacking(self):
+        """Why the installed DeepSpeed cannot run this layout, if it cannot."""
+        muon = self.config.get("optimizer", {}).get("type") == "Muon"
+        features = [
+            ("parameter_alignment", "0.19.9", "parameter_alignment" in self.zero),
+            ("Muon", "0.17.6", muon),
+            (
+                "Muon here",
+                "0.19.9",
+                muon and (self.stage in (0, 3) or self.wrapper or "offload_optimizer" in self.zero),
+            ),
+            ("FP16_Optimizer in bf16", "0.18.9", self.wrapper == "FP16_Optimizer" and self.precision == "bf16"),
+        ]
+        return next((f"{name} needs deepspeed {v}" for name, v, used in features if used and before(deepspeed=v)), None)
+
     def expected_wrapper(self):
+        if (self.stage, self.precision, self.wrapper) == (0, "bf16", None) and before(deepspeed="0.18.9"):
+            return "BF16_Optimizer"
         if self.wrapper or self.stage:
             return self.wrapper or "DeepSpeedZeroOptimizer" + "_Stage3" * (self.stage == 3)
         return None if self.precision == "fp32" else "FP16_UnfusedOptimizer"
@@ -56,6 +75,8 @@ class Layout:
 
 
 def make_engine(layout, make_model=models.Odd, seed=0, groups=models.two_groups, **extra):
+    if reason := layout.lacking():
+        pytest.skip(reason)
     config = layout.ds_config()
     with deepspeed.zero.Init(config_dict_or_path=config, enabled=layout.zero_init):
         model = models.build(make_model, seed)

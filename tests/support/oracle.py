@@ -90,10 +90,10 @@ def _whole_momenta(wrapper, params, shares):
 
 
 def _stage3(wrapper):
-    for number, (params, master) in enumerate(zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat)):
+    for params, master in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat):
         for param in params:
             yield param, "weight", safe_get_full_fp32_param(param)
-            for slot, value in wrapper._sub_group_optimizer(number).state.get(master, {}).items():
+            for slot, value in wrapper.optimizer.state.get(master, {}).items():
                 elementwise = torch.is_tensor(value) and value.shape == master.shape and slot != "step"
                 yield param, slot, safe_get_full_optimizer_state(param, slot) if elementwise else value
 

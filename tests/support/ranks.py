@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import re
 import socket
 import tempfile
 import time
@@ -13,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -22,7 +24,11 @@ from tests.support import gpus
 # Neither may be compiled: one is an optional speed-up, and the other is only refused on some processors.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.get_accelerator().is_fp16_supported = lambda: True
+deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float, torch.half, torch.bfloat16]
 deepspeed.utils.logger.setLevel(logging.ERROR)
+if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls them, and early releases have them only for GPUs
+    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda stream, event: None
 torch.set_num_threads(1)
 unified_ckpt.enable()
 
@@ -48,6 +54,8 @@ def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False,
             rank.join()
         failures = "".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
         results = [Path(folder, f"{n}.result") for n in range(world)]
+        if skipped := re.search(r"^(?:\w+\.)*Skipped: (.*)", failures, re.MULTILINE):
+            pytest.skip(skipped[1])
         if not may_die:
             if failures:
                 raise AssertionError(failures)
@@ -62,6 +70,7 @@ def _rank(rank, world, listener, folder, group_timeout, work):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_SIZE=str(world))
         # Given a bound socket, the store listens on loopback alone.
         descriptor = {"master_listen_fd": listener.detach()} if rank == 0 else listener.close() or {}
+        descriptor["use_libuv"] = torch.__version__ >= "2.13"  # earlier, it could not take a socket
         store = dist.TCPStore("127.0.0.1", port, world, rank == 0, timedelta(seconds=100), **descriptor)
         dist.init_process_group(
             gpus.claim(rank, world), store=store, rank=rank, world_size=world, timeout=timedelta(seconds=group_timeout)

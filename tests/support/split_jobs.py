@@ -17,6 +17,7 @@ from tests.support.engines import Layout, Run, assert_continues
 from tests.support.gpus import device
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import logged, run_ranks
+from tests.support.releases import require
 from tests.support.split_oracle import Atlas
 
 FP32, HALF = 1e-4, 5e-2
@@ -111,8 +112,12 @@ class Job:
             config["train_micro_batch_size_per_gpu"] //= 2
             config["pipeline"] = {"pipe_partitioned": False, "grad_partitioned": False}
         if automatic and grid.tp > 1:
+            require("AutoTP training", deepspeed="0.16.4")
+            if grid.tp_config or grid.stage == 3 or grid.tp != 2:
+                require("AutoTP with a partition_config, uneven shares or stage 3", deepspeed="0.19.9")
             config["tensor_parallel"] = {"autotp_size": grid.tp, "tp": {"tp_grain_size": 1}, **grid.tp_config}
         if automatic and grid.ep:
+            require("AutoEP", deepspeed="0.19.9", transformers="5")
             preset = {"preset_model": model.config.model_type, "use_grouped_mm": False}
             config["expert_parallel"] = {"enabled": True, "autoep_size": grid.ep, **preset}
         groups = [{**group, "name": str(n)} for n, group in enumerate(models.two_groups(model)) if group["params"]]

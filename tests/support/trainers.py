@@ -8,20 +8,25 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
+import transformers.trainer
 from accelerate import DistributedType, PartialState
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from tests.support import models
+from tests.support import models, releases
 from tests.support.gpus import device
 from tests.support.oracle import engine_state, torch_state
 from tests.support.ranks import logged, run_ranks
+
+if releases.before(transformers="5"):
+    transformers.trainer.round = lambda value, digits: value  # it would log losses to four places
 
 
 def sample(number):
     ids = torch.randint(models.VOCABULARY, (6,), generator=torch.Generator().manual_seed(number))
     # The first two tokens spell the sample's number.
     ids[:2] = torch.tensor(divmod(number, models.VOCABULARY))
-    return {"input_ids": ids, "labels": ids}
+    # The first token is never predicted, and only some releases count its label when they average the loss.
+    return {"input_ids": ids, "labels": torch.cat([torch.tensor([-100]), ids[1:]])}
 
 
 class Samples(torch.utils.data.Dataset):
@@ -81,11 +86,25 @@ def arguments(folder, backend, arguments_class=TrainingArguments, ds_extra=(), *
         defaults["deepspeed"] = deepspeed_config(int(backend[4]), **dict(ds_extra))
     if backend == "fsdp2":
         defaults |= {"fsdp": True, "fsdp_config": {"version": 2}}
-    args = arguments_class(str(folder), **defaults | settings)
+    args = arguments_class(str(folder), **_as_this_release_spells(defaults | settings))
     if backend == "fsdp2":
         # Accelerate turns FSDP on only for accelerators.
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     return args
+
+
+def _as_this_release_spells(settings):
+    if settings.get("enable_jit_checkpoint"):
+        releases.require("enable_jit_checkpoint", transformers="5")
+    if releases.before(transformers="5.2") and "train_sampling_strategy" in settings:
+        assert settings.pop("train_sampling_strategy") == "group_by_length"
+        settings["group_by_length"] = True
+    if settings.get("fsdp"):
+        settings["fsdp_config"] = {"sync_module_states": False} | settings["fsdp_config"]  # it wants an accelerator
+        if releases.before(transformers="5"):
+            os.environ["FSDP_VERSION"] = str(settings["fsdp_config"]["version"])
+            os.environ["FSDP_STATE_DICT_TYPE"] = settings["fsdp_config"].get("state_dict_type", "FULL_STATE_DICT")
+    return settings
 
 
 def assert_backend(trainer, backend):

@@ -19,7 +19,10 @@ from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
 from unified_ckpt.errors import OptionError, UnsupportedError
 from unified_ckpt.source import Match
 
-FSDP1_REFUSAL = 'FSDP1 flattens parameters out of reach. Use FSDP2: `fully_shard`, or `"version": 2` in fsdp_config.'
+FSDP1_REFUSAL = (
+    'FSDP1 flattens parameters out of reach. Use FSDP2: `fully_shard`, or `"version": 2` in fsdp_config. '
+    "Transformers 4 ignores that key: set `fsdp_version: 2` in Accelerate's config, or FSDP_VERSION=2."
+)
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:

@@ -16,7 +16,7 @@ from unified_ckpt.importers import lazy
 from unified_ckpt.importers.base import Imported
 from unified_ckpt.importers.lazy import Lazy
 from unified_ckpt.verbs import skeleton
-from unified_ckpt.verbs.model_folder import has_adapters, placeholders
+from unified_ckpt.verbs.model_folder import has_adapters, hub_conversion, placeholders
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -53,10 +53,9 @@ def in_memory(weights: dict[str, Any], model: Any, catalog: Catalog, hub_names: 
         return {n if n in state else names.get(n.removeprefix(_PEFT_PREFIX), n): v for n, v in weights.items()}
     if not hub_names or not hasattr(model, "base_model_prefix") or weights.keys() <= state.keys():
         return weights
-    from transformers.core_model_loading import revert_weight_conversion
-
+    convert = hub_conversion(model)
     with _KeepViews():
-        converted = revert_weight_conversion(model, dict(state))
+        converted = convert(dict(state))
     owners, rest = {id(tensor): name for name, tensor in state.items()}, dict(weights)
     blocks: dict[str, list[tuple[Box, Lazy]]] = {}
     for entry, view in converted.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchE
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.integrations import accelerated_schedule, engine
 from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options
-from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.integrations.patching import Patches, Stock
 from unified_ckpt.locate import Locator
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
 from unified_ckpt.source import Match, Request, Source
@@ -28,7 +27,17 @@ from unified_ckpt.verbs import background, retention
 from unified_ckpt.verbs.load import load
 from unified_ckpt.verbs.save import Contents, Target, save
 
-Stock = Callable[..., Any]
+SEAMS = [
+    (
+        "0",
+        "accelerate.accelerator:Accelerator",
+        "prepare() save_state(output_dir) load_state(input_dir) _models _optimizers _schedulers _dataloaders "
+        "_custom_objects _save_model_state_pre_hook _load_model_state_pre_hook",
+    ),
+    ("0", "accelerate.scheduler:AcceleratedScheduler", "scheduler step_with_optimizer split_batches"),
+    ("0", "accelerate.data_loader:BatchSamplerShard", "batch_sampler even_batches process_index num_processes"),
+    ("0", "accelerate.data_loader:SeedableRandomSampler", "initial_seed"),
+]
 
 
 def install(patches: Patches) -> None:

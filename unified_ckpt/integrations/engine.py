@@ -9,7 +9,7 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
-from unified_ckpt.adapters.deepspeed import AUTOEP_WATCHER, EngineJob, step_watchers
+from unified_ckpt.adapters.deepspeed import WATCHERS, EngineJob
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import Team
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
@@ -34,9 +34,8 @@ def install(patches: Patches) -> None:
     patches.set(DeepSpeedEngine, "load_unified", load_unified)
     patches.wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
     patches.wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
-    for name, watcher in step_watchers().items():
-        patches.wrap(DeepSpeedEngine, name, watcher)
-    patches.wrap(*AUTOEP_WATCHER)
+    for watcher in WATCHERS:
+        patches.wrap(*watcher)
     for cls in (DeepSpeedEngine, *DeepSpeedEngine.__subclasses__()):
         if "__init__" in vars(cls):
             patches.wrap(cls, "__init__", _initializer(cls))

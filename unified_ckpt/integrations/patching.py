@@ -8,6 +8,7 @@ from typing import Any
 
 from unified_ckpt.errors import UnsupportedError
 
+Stock = Callable[..., Any]
 _ABSENT = object()
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -116,8 +117,11 @@ def _renamed(entry: str, tensor: torch.Tensor, names: dict[int, str]) -> _Step:
 
 def _without_ties(model: Any, state: Tensors, catalog: Catalog) -> Tensors:
     """Leave out the names that `from_pretrained` ties again or does not want."""
-    tied = getattr(model, "all_tied_weights_keys", None) or {}
     first = catalog.aliases
+    tied = getattr(model, "all_tied_weights_keys", None)
+    if tied is None:  # Transformers 4 has patterns for the names, and not what they are tied to
+        patterns = getattr(model, "_tied_weights_keys", None) or ()
+        tied = {name: origin for name, origin in first.items() if any(re.search(p, name) for p in patterns)}
     dropped = {name for name, origin in tied.items() if first.get(name, name) == first.get(origin, origin)}
     dropped.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
     return {name: tensor for name, tensor in state.items() if name not in dropped}
@@ -125,7 +129,7 @@ def _without_ties(model: Any, state: Tensors, catalog: Catalog) -> Tensors:
 
 def _hub_steps(model: Any, state: Tensors) -> Iterator[_Step]:
     names = {id(tensor): name for name, tensor in state.items()}
-    convert = _hub_conversion(model)
+    convert = hub_conversion(model)
     everything = convert(dict(state))
     kept = {id(tensor) for tensor in everything.values()}
     yield from (_renamed(entry, tensor, names) for entry, tensor in everything.items() if id(tensor) in names)
@@ -148,8 +152,9 @@ def _shapes(steps: list[_Step]) -> list[tuple[str, torch.Size]]:
     return sorted((entry, tensor.shape) for step in steps for entry, tensor in step.entries.items())
 
 
-def _hub_conversion(model: Any) -> Callable[[Tensors], Tensors]:
-    if not hasattr(model, "base_model_prefix"):
+def hub_conversion(model: Any) -> Callable[[Tensors], Tensors]:
+    # Transformers 4 splits and joins no weights, and reads its in-memory names.
+    if not hasattr(model, "base_model_prefix") or not find_spec("transformers.core_model_loading"):
         return dict
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -1,7 +1,11 @@
 """A DeepSpeed engine as fragments. DeepSpeed's private attributes are touched only in this package."""
 
 from unified_ckpt.adapters.deepspeed.engine import EngineJob
-from unified_ckpt.adapters.deepspeed.experts import AUTOEP_WATCHER
-from unified_ckpt.adapters.deepspeed.progress import step_watchers
+from unified_ckpt.adapters.deepspeed.experts import AUTOEP_WATCHERS
+from unified_ckpt.adapters.deepspeed.progress import STEP_WATCHERS
+from unified_ckpt.adapters.deepspeed.releases import SEAMS
 
-__all__ = ["AUTOEP_WATCHER", "EngineJob", "step_watchers"]
+# A class, one of its methods, and a wrapper that takes the stock method first.
+WATCHERS = STEP_WATCHERS + AUTOEP_WATCHERS
+
+__all__ = ["SEAMS", "WATCHERS", "EngineJob"]

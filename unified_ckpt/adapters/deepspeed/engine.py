@@ -10,7 +10,7 @@ from deepspeed import get_accelerator
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
 from unified_ckpt.adapters.cuts import Cut, Run, Stepped
-from unified_ckpt.adapters.deepspeed import nvme, pipeline, progress, stage0, zero3, zero12
+from unified_ckpt.adapters.deepspeed import nvme, pipeline, progress, releases, stage0, zero3, zero12
 from unified_ckpt.adapters.deepspeed.experts import Experts
 from unified_ckpt.adapters.deepspeed.tensor_parallel import TensorParallel
 from unified_ckpt.adapters.job import Job
@@ -127,6 +127,6 @@ def _unsupported(engine: Any) -> str | None:
         return "DualPipeV"
     if stages > 1 and not engine.pipeline_parallelism:
         return "pipeline stages outside a PipelineModule, whose names do not say which layer they hold"
-    if engine.pipeline_parallelism and engine.autotp_size() > 1:
+    if engine.pipeline_parallelism and releases.autotp_size(engine) > 1:
         return "AutoTP inside a PipelineModule"
-    return None
+    return releases.unsupported(engine)

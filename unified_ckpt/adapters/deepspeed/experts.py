@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.moe.layer import MoE
 
 from unified_ckpt.adapters.cuts import Cut, Part
+from unified_ckpt.adapters.deepspeed.releases import AutoEPLayer
 from unified_ckpt.adapters.job import plain_name
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape
@@ -31,7 +31,7 @@ def _remember(stock: Callable[..., None], layer: Any, spec: Any, source_module: 
     layer._unified_replaced = _Replaced(spec, shapes)
 
 
-AUTOEP_WATCHER = AutoEPMoELayer, "__init__", _remember
+AUTOEP_WATCHERS = [(AutoEPLayer, "__init__", _remember)] if AutoEPLayer else []
 
 
 class Experts:
@@ -45,7 +45,7 @@ class Experts:
             prefix = plain_name(name) + "." * bool(name)
             if isinstance(layer, MoE):
                 self._add_moe(prefix, layer)
-            elif isinstance(layer, AutoEPMoELayer):
+            elif AutoEPLayer and isinstance(layer, AutoEPLayer):
                 self._add_autoep(prefix, layer)
             else:
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def with_untied_copies(module: Any, named: Named) -> Named:
         uses = [n for n, spec in enumerate(module._layer_specs) if isinstance(spec, TiedLayerSpec) and spec.key == key]
         here = [n for n in uses if module.stage_owner(n) == module.stage_id]
         prefixes = [f"tied_modules.{key}" if n == uses[0] else str(n) for n in here]
-        tied = {id(module._recursive_getattr(layer, attribute)) for attribute in module.tied_weight_attrs[key]}
+        tied = {id(attrgetter(attribute)(layer)) for attribute in module.tied_weight_attrs[key]}
         for name, param in layer.named_parameters(remove_duplicate=False):
             if id(param) not in tied:
                 renamed[f"tied_modules.{key}.{name}"] = [f"{prefix}.{name}" for prefix in prefixes]

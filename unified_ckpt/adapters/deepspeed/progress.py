@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
+from unified_ckpt.adapters.deepspeed import releases
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import load_scaler_state, scaler_state
 from unified_ckpt.source import Match
@@ -17,28 +19,28 @@ _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 _SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
 
 
-def step_watchers() -> dict[str, Callable[..., Any]]:
-    """Wrappers for the engine's methods, each taking the stock one first.
+def _backward(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    setattr(engine, _ACCUMULATING, True)
+    return stock(engine, *args, **kwargs)
 
-    `micro_steps` cannot tell whether gradients are pending: under Accelerate it counts whole steps.
-    """
 
-    def backward(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        setattr(engine, _ACCUMULATING, True)
-        return stock(engine, *args, **kwargs)
+def _take_step(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    check_whole(engine.module)
+    result = stock(engine, *args, **kwargs)
+    setattr(engine, _ACCUMULATING, False)
+    return result
 
-    def take_step(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        check_whole(engine.module)
-        result = stock(engine, *args, **kwargs)
-        setattr(engine, _ACCUMULATING, False)
-        return result
 
-    return {"_backward_epilogue": backward, "_take_model_step": take_step}
+# `micro_steps` cannot tell whether gradients are pending: under Accelerate it counts whole steps.
+STEP_WATCHERS: list[Any] = [
+    (DeepSpeedEngine, releases.BACKWARD, _backward),
+    (DeepSpeedEngine, "_take_model_step", _take_step),
+]
 
 
 def is_accumulating(engine: Any) -> bool:
-    counted = engine._is_gradient_accumulation_boundary is None and engine.managed_gradient_accumulation()
-    return vars(engine).get(_ACCUMULATING, counted and engine.micro_steps % engine.gradient_accumulation_steps() != 0)
+    counted = releases.counts_micro_steps(engine) and engine.micro_steps % engine.gradient_accumulation_steps() != 0
+    return vars(engine).get(_ACCUMULATING, counted)
 
 
 def restart_accumulation(engine: Any) -> None:
@@ -58,10 +60,9 @@ def capture(engine: Any) -> dict[str, Any]:
         states["rng/tracker"] = tracked
     if scaler := _dynamic_scaler(engine):
         good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
-        fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS}
-        fields |= {name: getattr(scaler, name) for name in _SCALER_SETTINGS if hasattr(scaler, name)}
+        fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS + _SCALER_SETTINGS if hasattr(scaler, name)}
         return states | {"loss_scale": {"scale": scaler.cur_scale, "good_steps": good_steps, **fields}}
-    return states | scaler_state(_autocast_scaler(engine))
+    return states | scaler_state(releases.autocast_scaler(engine))
 
 
 def restore(engine: Any, match: Match) -> None:
@@ -69,7 +70,7 @@ def restore(engine: Any, match: Match) -> None:
     engine.loaded_checkpoint_dp_world_size = catalog.world_size
     engine.loaded_checkpoint_mp_world_size = engine.mp_world_size
     if request.optimizer and (saved := match.states.get("loss_scale")):
-        load_scaler_state(_autocast_scaler(engine), saved)
+        load_scaler_state(releases.autocast_scaler(engine), saved)
         if scaler := _dynamic_scaler(engine):
             scaler.cur_scale = saved["scale"]
             scaler.cur_iter, scaler.last_overflow_iter = saved["good_steps"], -1
@@ -99,10 +100,5 @@ def _data_schedules(engine: Any) -> dict[str, Any]:
 
 
 def _dynamic_scaler(engine: Any) -> Any:
-    wrapper = engine.optimizer
-    scaler = getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", None)
+    scaler = releases.loss_scaler(engine.optimizer)
     return scaler if getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False) else None
-
-
-def _autocast_scaler(engine: Any) -> Any:
-    return engine.torch_autocast_z0_gradscaler or getattr(engine.optimizer, "torch_autocast_gradscaler", None)

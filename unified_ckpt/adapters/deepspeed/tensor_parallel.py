@@ -10,6 +10,7 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model
 
 from unified_ckpt.adapters import splits
 from unified_ckpt.adapters.cuts import Cut, Part
+from unified_ckpt.adapters.deepspeed import releases
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape, strided_boxes
 
@@ -35,8 +36,11 @@ class TensorParallel:
 
     def cut(self, name: str, tensor: torch.Tensor, shape: Shape) -> Cut:
         rule, layer = self._rules.get(id(tensor)), self._layers.get(id(tensor))
-        if rule is None and layer is not None and hasattr(tensor, _META):
-            return _autotp_cut(name, shape, getattr(tensor, _META), layer)
+        if rule is None and layer is not None:
+            if rule := releases.unmapped_split(layer, tensor):
+                return splits.cut(name, tensor, shape, rule, splits.Place(layer.tp_index, layer.tp_world_size))
+            if hasattr(tensor, _META) or hasattr(tensor, "ds_is_replaced_module"):
+                return _autotp_cut(name, shape, getattr(tensor, _META, {}), layer)
         return splits.cut(name, tensor, shape, rule, splits.Place() if id(tensor) in self._unsplit else self._place)
 
 
@@ -50,7 +54,7 @@ def _place_in(engine: Any) -> splits.Place:
 def _autotp_cut(name: str, shape: Shape, meta: dict[str, Any], layer: Any) -> Cut:
     if layer.tp_world_size == 1:
         return Cut.whole(name, shape)
-    mapping, reason = meta["conversion"].get("affine_map"), meta["conversion"].get("unsupported_reason")
+    mapping, reason = map(meta.get("conversion", {}).get, ("affine_map", "unsupported_reason"))
     if mapping and type(layer).__name__ not in _MISDESCRIBED:
         whole, pieces = tuple(meta["original_shape"]), mapping["ranks"][layer.tp_index]["pieces"]
         boxes = (pair for p in pieces for pair in strided_boxes(whole, shape, p["shape"], p["source"], p["dest"]))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from unified_ckpt.adapters.cuts import Run, Shelf, Stepped, window_runs
+from unified_ckpt.adapters.deepspeed import releases
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, end_to_end
 
 
@@ -61,7 +62,8 @@ class Stage12(_EvenlyCut):
     def groups(self) -> Iterator[_Group]:
         # DeepSpeed's own `_hp_mapping` ignores round-robin order, and is wrong under it.
         w = self.wrapper
-        lists = w.round_robin_bit16_groups, w.round_robin_bit16_offsets, w.single_partition_of_fp32_groups
+        offsets = releases.flat_offsets(w) or map(end_to_end, w.round_robin_bit16_groups)
+        lists = w.round_robin_bit16_groups, offsets, w.single_partition_of_fp32_groups
         return map(_Group, w.bit16_groups, *lists, w.bit16_groups_flat)
 
     def muon_shelf(self, unit: Stepped) -> Shelf:
@@ -77,17 +79,10 @@ class Stage12(_EvenlyCut):
     def begin_load(self) -> None:
         super().begin_load()
         w = self.wrapper
-        w._release_preflattened_grad_buffers()
-        w.averaged_gradients, w.all_grad_tensors, w._muon_pending_momentum = {}, {}, {}
-        w.micro_step_id = -1
+        releases.drop_pending_gradients(w)
+        w.averaged_gradients, w.micro_step_id = {}, -1
         if w.cpu_offload:
             w.reset_cpu_buffers()
-            for pending in (
-                w._offload_accumulated_param_ids,
-                w._offload_partition_only_param_ids,
-                w._offload_unpublished_param_ids,
-            ):
-                pending.clear()
 
 
 class BF16(_EvenlyCut):
@@ -95,3 +90,7 @@ class BF16(_EvenlyCut):
         w = self.wrapper
         for params, master, flat in zip(w.bf16_groups, w.fp32_groups_flat_partition, w.bf16_groups_flat):
             yield _Group(params, params, end_to_end(params), master, flat)
+
+    def begin_load(self) -> None:
+        self.wrapper.clear_lp_grads()
+        self.wrapper.clear_hp_grads()

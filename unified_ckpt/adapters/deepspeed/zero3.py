@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from unified_ckpt.adapters.cuts import Cut, Run, Shelf, Stepped
-from unified_ckpt.adapters.deepspeed import nvme
+from unified_ckpt.adapters.deepspeed import nvme, releases
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, Wrapper
 
 
@@ -36,7 +36,7 @@ class Stage3(WithMasters):
             if w._swappable_optimizer_subgroup(number):
                 unit: Stepped = nvme.Swapped(w.optimizer_swapper, master, self.optimizer, group, params)
             else:
-                unit = Stepped(master, w._sub_group_optimizer(number), group, params, [])
+                unit = Stepped(master, releases.sub_group_optimizer(w, number), group, params, [])
             master, runs, offset = unit.master, unit.runs, 0
             for param in params:
                 run = shard_run(param, cut_of(param), offset)

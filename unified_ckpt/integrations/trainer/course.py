@@ -100,6 +100,11 @@ class Course:
         return self.steps_left(self.samples) + between + min(-(-samples // self.batch.total), self.steps_left(0))
 
     @property
+    def steps_done(self) -> int:
+        """In this epoch."""
+        return -(-self.samples // self.batch.total)
+
+    @property
     def epochs_needed(self) -> int:
         end = self.after(max(self.last_step - self.step, 0))
         return end.epoch + (end.samples > 0)

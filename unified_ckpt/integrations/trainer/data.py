@@ -12,8 +12,6 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 
 from unified_ckpt.integrations.trainer.course import Course, deal
 
-POSITIONED = "_unified_positioned"
-
 
 class Feed:
     """What can be told about a prepared training loader."""

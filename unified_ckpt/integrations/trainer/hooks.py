@@ -1,50 +1,37 @@
-"""The seams of Trainer. Each wrapper calls the stock method unless a session has taken its job over."""
+"""The seams that all releases share. Each wrapper calls the stock method unless a session has taken its job over."""
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import transformers.trainer
 from transformers import Trainer, TrainerState
-from transformers.trainer_utils import has_length
+from transformers.trainer_callback import CallbackHandler
 
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
 from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import engine
-from unified_ckpt.integrations.patching import Patches
+from unified_ckpt.integrations.patching import Patches, Stock
 from unified_ckpt.integrations.trainer import batches, folders, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
-from unified_ckpt.integrations.trainer.data import POSITIONED
-from unified_ckpt.integrations.trainer.session import Session, saving_session, session_of
+from unified_ckpt.integrations.trainer.session import Session, running, saving_session, session_of
 from unified_ckpt.locate import Locator
 from unified_ckpt.source import Source
 from unified_ckpt.verbs import background
-
-Stock = Callable[..., Any]
-# For the functions that Trainer calls without passing itself.
-_training: ContextVar[Session | None] = ContextVar("training", default=None)
 
 
 def install(patches: Patches) -> None:
     seams: dict[str, Stock] = {
         "create_accelerator_and_postprocess": _create_accelerator,
         "train": _train,
-        "set_initial_training_values": _initial_values,
-        "_init_training_state": _init_state,
-        "_prepare_for_training": _prepare,
-        "_run_epoch": _run_epoch,
-        "_finalize_training": _finalize,
         "_save_checkpoint": _save_checkpoint,
         "save_model": _save_model,
         "_save_optimizer_and_scheduler": _unless_saving,
@@ -59,7 +46,7 @@ def install(patches: Patches) -> None:
     for name, wrapper in seams.items():
         patches.wrap(Trainer, name, wrapper)
     patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", _engine_load)
-    patches.wrap(transformers.trainer, "skip_first_batches", _skip_batches)
+    patches.wrap(CallbackHandler, "on_train_end", _train_end)
     patches.set(TrainerState, "load_from_json", _state_loader(TrainerState.load_from_json.__func__))
 
 
@@ -104,7 +91,7 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
         trainer._unified_session = session if session.saves or session.source else None
         if trainer._unified_session:
             _refuse_backend(trainer)
-        stack.callback(_training.reset, _training.set(session))
+        stack.callback(running.reset, running.set(session))
         stack.callback(engine.managed.reset, engine.managed.set(True))
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
 
@@ -145,85 +132,27 @@ def _trainer_folder(source: Source) -> str:
 
 def _state_loader(stock: Stock) -> Any:
     def load_from_json(cls: Any, json_path: str) -> Any:
-        session = _training.get()
-        # Only until the load: after it, a callback may be asking for some other checkpoint's file.
-        if session is None or session.source is None or session.match is not None:
+        session = running.get()
+        # Once training has begun, a callback may be asking for some other checkpoint's file.
+        if session is None or session.source is None or session.begun:
             return stock(cls, json_path)
-        state = cls(**json.loads(session.saved["state"]))
-        state.train_batch_size = session.trainer._train_batch_size
+        trainer, saved = session.trainer, json.loads(session.saved["state"])
+        # Another release may have saved fields that this one lacks.
+        fields = {field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved}
+        state = dataclasses.replace(trainer.state, **fields) if session.joins else cls(**fields)
+        state.train_batch_size = trainer._train_batch_size
         return state
 
     return classmethod(load_from_json)
 
 
-def _initial_values(stock: Stock, trainer: Any, args: Any, dataloader: Any) -> Any:
-    epochs, steps_an_epoch, examples, samples, total, rounds, last_step = values = stock(trainer, args, dataloader)
-    if (session := session_of(trainer)) is None or _training.get() is not session:
-        return values
-    session.match = None  # auto_find_batch_size starts over from here
-    course = session.plan(dataloader, rounds if has_length(dataloader) else None, last_step)
-    if course.epoch_samples is not None and (course.resized or course.rescaled):
-        epochs = course.epochs_needed
-    return epochs, steps_an_epoch, examples, samples, total, rounds, course.last_step
-
-
-def _init_state(stock: Stock, trainer: Any, last_step: int, steps: int, epochs: int, resume: Any, trial: Any) -> Any:
-    session = session_of(trainer)
-    if session is None or session.source is None or session.course is None:
-        return stock(trainer, last_step, steps, epochs, resume, trial)
-    if session.joins:
-        stock(trainer, last_step, steps, epochs, None, trial)
-        trainer.state.global_step = session.course.step
-        return (epochs if session.course.step >= last_step else 0), 0
-    # The checkpoint may be in a bucket or on another node, and the stock method wants to see a file.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, folders.TRAINER_STATE).touch()
-        stock(trainer, last_step, steps, epochs, folder, trial)
-    saving.find_best_again(session, json.loads(session.saved["state"]).get("best_model_checkpoint"), trial)
-    course = session.course
-    if course.step >= course.last_step:
-        return epochs, 0
-    return course.epoch, -(-course.samples // course.batch.total) * course.batch.accumulation
-
-
-def _prepare(stock: Stock, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-    if (session := session_of(trainer)) is None:
-        return stock(trainer, max_steps, *args, **kwargs)
-    prepared = stock(trainer, session.course.schedule_steps if session.course else max_steps, *args, **kwargs)
-    session.load()  # in case a subclass kept the call from us
-    if session.saves:
-        saving.check(session)
-    return prepared
-
-
-def _run_epoch(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    session = session_of(trainer)
-    call = inspect.signature(stock).bind(trainer, *args, **kwargs)
-    if session is not None and session.course is not None:
-        given = call.arguments
-        resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
-        given.update(session.begin_epoch(given["epoch"], given["train_dataloader"], resuming))
-    return stock(*call.args, **call.kwargs)
-
-
-def _skip_batches(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    return dataloader if getattr(dataloader, POSITIONED, False) else stock(dataloader, *args, **kwargs)
-
-
-def _finalize(stock: Stock, trainer: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+def _train_end(stock: Stock, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
     background.settle()
-    session = saving_session(trainer)
-    if session is None or trainer.args.save_total_limit != 1 or trainer.state.best_model_checkpoint is None:
-        return stock(trainer, trial, *args, **kwargs)
-    trainer.args.save_total_limit = None  # the stock deletion knows only one local disk
-    try:
-        result = stock(trainer, trial, *args, **kwargs)
-    finally:
-        trainer.args.save_total_limit = 1
+    session = running.get()
     # A preempted run is not over, and will need its last checkpoint.
-    if not session.preempted:
-        saving.keep_only_best(session, trial)
-    return result
+    if session and session.trainer.state is state and session.keeps_only_best and not session.preempted:
+        saving.keep_only_best(session)
+    return stock(handler, args, state, *rest, **kwargs)
 
 
 def _save_checkpoint(stock: Stock, trainer: Any, model: Any, trial: Any) -> None:
@@ -245,7 +174,7 @@ def _unless_saving(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any
 
 def _instead_on_resume(action: Callable[[Session], None]) -> Stock:
     def wrapper(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        session = _training.get()
+        session = running.get()
         if session is not None and session.trainer is trainer and session.source is not None:
             return action(session)
         return stock(trainer, *args, **kwargs)
@@ -254,11 +183,12 @@ def _instead_on_resume(action: Callable[[Session], None]) -> Stock:
 
 
 def _engine_load(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    session = _training.get()
+    session = running.get()
     return None if session and session.source and session.match is None else stock(*args, **kwargs)
 
 
 def _load_best(stock: Stock, trainer: Any) -> None:
+    background.settle()
     session = session_of(trainer)
     if session is None or not saving.load_best(session):
         stock(trainer)

@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from unified_ckpt.comm import Team
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer.session import saving_session
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, callback_class: type) -> None:
     # At these points DeepSpeed has already stepped, or a batch has been taken, and Trainer has not counted it.
     for event in ("on_step_begin", "on_pre_optimizer_step", "on_epoch_end"):
-        patches.wrap(JITCheckpointCallback, event, _not_now)
-    patches.wrap(JITCheckpointCallback, "on_step_end", _at_step_end)
+        patches.wrap(callback_class, event, _not_now)
+    patches.wrap(callback_class, "on_step_end", _at_step_end)
 
 
 def _not_now(stock: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:

@@ -40,7 +40,17 @@ def run_folder(session: Session, trial: Any = None) -> Store:
     return open_store(remote) if trial is None else open_store(remote).child(os.path.basename(local))
 
 
-def check(session: Session) -> None:
+def begin(session: Session) -> None:
+    """The last thing before the first callback, once Trainer has built the job and read its state."""
+    session.until_begun.undo()
+    session.load()  # in case a subclass kept the call from us
+    _find_best_again(session)
+    if session.saves:
+        _check(session)
+    session.begun = True
+
+
+def _check(session: Session) -> None:
     """Refuse, before the first step, a run whose first save would fail."""
     team, options = session.team, session.options
     with team.operation("the check before training"):
@@ -106,19 +116,20 @@ def load_best(session: Session) -> bool:
     return True
 
 
-def find_best_again(session: Session, recorded: str | None, trial: Any) -> None:
+def _find_best_again(session: Session) -> None:
     """The best checkpoint so far may be in a bucket or on another node, or have moved with the run's folder."""
-    if recorded is not None:
+    if session.source and (recorded := json.loads(session.saved["state"]).get("best_model_checkpoint")):
         with session.team.operation("the search for the best checkpoint"):
-            places = run_folder(session, trial).path(os.path.basename(recorded)), recorded
+            places = run_folder(session, session.trial).path(os.path.basename(recorded)), recorded
             found = [place for place in places if _exists(session, place)]
             session.trainer.state.best_model_checkpoint = found[0] if found else None
 
 
-def keep_only_best(session: Session, trial: Any) -> None:
+def keep_only_best(session: Session) -> None:
     """What `save_total_limit=1` means at the end of a run that has a best checkpoint."""
     with session.team.operation("the end of training"):
-        root, best = run_folder(session, trial), os.path.basename(session.trainer.state.best_model_checkpoint)
+        root = run_folder(session, session.trial)
+        best = os.path.basename(session.trainer.state.best_model_checkpoint)
         view = root.identity()
         keeper = session.team.all_gather(view).index(view) == session.team.rank
         # Unless the best is here, it would leave the folder with nothing.

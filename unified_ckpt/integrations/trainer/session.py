@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import skip_first_batches
@@ -16,14 +17,24 @@ from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import Team
 from unified_ckpt.importers.trainer import batch_by_epoch
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
+from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer import batches, joining
 from unified_ckpt.integrations.trainer.course import Batch, Budget, Course, continued
-from unified_ckpt.integrations.trainer.data import POSITIONED, Feed, Rest, draw_worker_seed
+from unified_ckpt.integrations.trainer.data import Feed, Rest, draw_worker_seed
 from unified_ckpt.options import Options
 from unified_ckpt.source import Match, Request, Source
 from unified_ckpt.verbs.load import load
 
 EPOCH_RNG = "rng/epoch"
+# For the functions that Trainer calls without passing itself.
+running: ContextVar[Session | None] = ContextVar("running", default=None)
+
+
+class Span(NamedTuple):
+    """An epoch in micro batches: those done before the checkpoint, in whole steps, and those left."""
+
+    done: int
+    left: int
 
 
 def session_of(trainer: Any) -> Session | None:
@@ -51,7 +62,10 @@ class Session:
         self.epoch_rng = torch.get_rng_state()
         # Where config and tokenizer files are collected while a checkpoint is being saved.
         self.staging: str | None = None
-        self.preempted = False
+        self.trial: Any = None
+        self.begun = self.preempted = False
+        self.until_begun = Patches()
+        self.epochs: Any = None  # what steers a loop that has no method for an epoch
         self._reason: str | None = None
 
     def job(self) -> Job:
@@ -62,6 +76,11 @@ class Session:
     def joins(self) -> str | None:
         """The program whose run this one goes on with, if the checkpoint was converted from one."""
         return self.saved.get("joins")
+
+    @property
+    def keeps_only_best(self) -> bool:
+        trainer = self.trainer
+        return self.saves and trainer.args.save_total_limit == 1 and trainer.state.best_model_checkpoint is not None
 
     def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
         """Returns the batch settings to train with."""
@@ -82,12 +101,12 @@ class Session:
             self.team.warn(f"Keeping the global batch of {before.total}: saved as {before}, resuming as {batch}.")
         return batch
 
-    def plan(self, loader: Any, rounds: int | None, last_step: int) -> Course:
+    def plan(self, loader: Any, rounds: int | None, last_step: int, stretched: bool) -> Course:
         """`rounds` and `last_step` are stock Trainer's micro batches in an epoch and steps in the run."""
         trainer, args = self.trainer, self.trainer.args
+        self.match, self.begun = None, False  # auto_find_batch_size starts over from here
         batch, feed = batches.current(trainer), Feed(loader, trainer._train_batch_size)
-        # Accelerate's sequence parallelism wraps the loader later, and takes several steps over each batch.
-        feed.portable = feed.portable and trainer.get_sp_size() == 1
+        feed.portable = feed.portable and not stretched
         length = len(feed.sampler) if feed.portable else None if rounds is None else trainer.num_examples(loader)
         budget, samples = Budget(args.max_steps, float(args.num_train_epochs)), feed.epoch_samples(batch.round, rounds)
         course = Course(batch, budget, last_step, samples, length, schedule_steps=last_step)
@@ -119,8 +138,19 @@ class Session:
         if self.match is not None:
             self.job().restore_rng(self.match)
 
-    def begin_epoch(self, epoch: int, loader: Any, resuming: bool) -> dict[str, Any]:
-        """Note where the epoch starts. Returns what Trainer's loop must be given in place of its own values."""
+    def span(self, resuming: bool) -> Span | None:
+        """The length of the epoch that was resumed, or of a later one. None where Trainer's own is right."""
+        assert self.course is not None and self.feed is not None
+        course = self.course if resuming else replace(self.course, samples=0)
+        if not (course.rescaled or (course.resized and self.feed.portable)):
+            return None
+        left = course.last_step * course.batch.accumulation
+        if course.epoch_samples is not None:
+            left = -(-course.samples_left(course.samples) // course.batch.round)
+        return Span(course.steps_done * course.batch.accumulation, left)
+
+    def begin_epoch(self, epoch: int, loader: Any, resuming: bool) -> Any:
+        """Note where the epoch starts. Where it has a `span`, returns a loader over what is left of it."""
         assert self.course is not None and self.feed is not None
         if not resuming:
             moved = self.course.after(self.trainer.state.global_step - self.course.step)
@@ -141,20 +171,9 @@ class Session:
         if not dealt and self.feed.keeps_workers():
             # A resumed loader draws a seed for its new workers before it shuffles, so this one must draw too.
             draw_worker_seed()
-        if not (dealt or course.rescaled):
-            return {}
-        loader = self.feed.dealt(course, self.epoch_rng) if dealt else self._skipped(loader, course)
-        setattr(loader, POSITIONED, True)
-        batch, done = course.batch, -(-course.samples // course.batch.total)
-        rounds = course.last_step * batch.accumulation
-        if course.epoch_samples is not None:
-            rounds = -(-course.samples_left(course.samples) // batch.round)
-        return {
-            "train_dataloader": loader,
-            "steps_in_epoch": done * batch.accumulation + rounds,
-            "num_update_steps_per_epoch": done - (-rounds // batch.accumulation),
-            "steps_trained_in_current_epoch": done * batch.accumulation,
-        }
+        if dealt:
+            return self.feed.dealt(course, self.epoch_rng)
+        return self._skipped(loader, course) if course.rescaled else loader
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint must hold, beside Trainer's own state, for the run to go on."""

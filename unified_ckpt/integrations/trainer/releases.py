@@ -1,0 +1,247 @@
+"""What differs among the releases of Transformers: above all, how to steer the training loop.
+
+From 5.3 on, the loop is made of methods whose arguments can be changed. Before, it is one function, which is steered
+through the values that it asks for. Those releases will not change again, so its arithmetic can be relied on.
+"""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+import transformers.trainer
+from packaging.version import Version
+from transformers import Trainer, TrainerState
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import has_length
+
+from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.integrations.patching import Patches, Stock
+from unified_ckpt.integrations.trainer import preemption, saving
+from unified_ckpt.integrations.trainer.course import Course
+from unified_ckpt.integrations.trainer.session import Session, running
+
+_RELEASE = Version(transformers.__version__).release[:2]
+_TRAINER = "transformers.trainer:Trainer"
+_JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
+_POSITIONED = "_unified_positioned"
+
+# From which release on, on what, and the names.
+SEAMS = [
+    (
+        "0",
+        _TRAINER,
+        "train(resume_from_checkpoint) _inner_training_loop() set_initial_training_values(args,dataloader) "
+        "create_accelerator_and_postprocess() get_total_train_batch_size(args) _get_output_dir(trial) save_model() "
+        "_save_checkpoint(model,trial) _save(output_dir,state_dict) _save_optimizer_and_scheduler() _save_scaler() "
+        "_save_rng_state() _load_from_checkpoint() _load_optimizer_and_scheduler() _load_scaler() _load_rng_state() "
+        "_load_best_model() _push_from_checkpoint() _train_batch_size model_wrapped",
+    ),
+    ("0", "transformers.trainer", "deepspeed_load_checkpoint() skip_first_batches(dataloader) TRAINER_STATE_NAME"),
+    ("0", "transformers:TrainerState", "load_from_json(json_path) best_global_step stateful_callbacks"),
+    ("0", "transformers.trainer_callback:CallbackHandler", "on_train_end(args,state)"),
+    ("5", _JIT, "on_step_begin() on_pre_optimizer_step() on_step_end(args,state,control) on_epoch_end() jit_manager"),
+    ("5", "transformers.trainer_jit_checkpoint:CheckpointManager", "is_checkpoint_requested"),
+    ("5", "transformers.core_model_loading", "revert_weight_conversion(model,state_dict)"),
+    ("5", _TRAINER, "get_sp_size()"),
+    ("5.2", "transformers.trainer", "sort_checkpoints()"),
+    (
+        "5.3",
+        _TRAINER,
+        "_init_training_state(max_steps,num_update_steps_per_epoch,num_train_epochs) _prepare_for_training(max_steps) "
+        "_run_epoch(model,epoch,train_dataloader,steps_in_epoch,num_update_steps_per_epoch,trial,ignore_keys_for_eval,"
+        "start_time,resume_from_checkpoint,epochs_trained,steps_trained_in_current_epoch)",
+    ),
+]
+
+
+def install(patches: Patches) -> None:
+    (_install_in_parts if _RELEASE >= (5, 3) else _install_in_one_piece)(patches)
+    patches.wrap(Trainer, "_inner_training_loop", _loop)
+    patches.wrap(transformers.trainer, "skip_first_batches", _skip_batches)
+    if _RELEASE >= (5, 2):
+        patches.wrap(transformers.trainer, "sort_checkpoints", _to_delete_at_the_end)
+    else:
+        patches.wrap(Trainer, "_sorted_checkpoints", _to_delete_at_the_end)
+    if _RELEASE >= (5, 0):
+        preemption.install(patches, pkgutil.resolve_name(_JIT))
+
+
+def _session(trainer: Any) -> Session | None:
+    """That of the `train()` in progress, if it saves or resumes."""
+    session = running.get()
+    return session if session and session.trainer is trainer and (session.saves or session.source) else None
+
+
+def _loop(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (session := _session(trainer)) is None:
+        return stock(trainer, *args, **kwargs)
+    session.trial = kwargs.get("trial")
+    try:
+        if session.source:
+            # The loop asks for the state only if it sees the file, which may be in a bucket or on another node.
+            # Joined to any folder, an absolute path stays what it is, and this one exists.
+            session.until_begun.set(transformers.trainer, "TRAINER_STATE_NAME", __file__)
+            if _RELEASE < (5, 3) and not _stretches(trainer):
+                get_loader = trainer.get_train_dataloader
+                session.until_begun.set(trainer, "get_train_dataloader", lambda: _Epochs(session, get_loader()))
+        return stock(trainer, *args, **kwargs)
+    finally:
+        session.until_begun.undo()
+
+
+def _stretches(trainer: Any) -> bool:
+    """Sequence parallelism wraps the loader later, and takes several steps over each batch."""
+    return _RELEASE >= (5, 0) and trainer.get_sp_size() > 1
+
+
+def _plan(session: Session, loader: Any, rounds: int | None, last_step: int, epochs: int) -> tuple[Course, int]:
+    """The course, and the number of epochs that it takes."""
+    stretched = _stretches(session.trainer)
+    course = session.plan(loader, rounds if has_length(loader) else None, last_step, stretched)
+    if stretched and course.rescaled and _RELEASE < (5, 3):
+        raise UnsupportedError(
+            "With sequence parallelism, a resume with another global batch or dataset needs Transformers 5.3."
+        )
+    changed = course.epoch_samples is not None and (course.resized or course.rescaled)
+    return course, course.epochs_needed if changed else epochs
+
+
+def _skip_batches(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(dataloader, _Epochs):
+        dataloader.rest = _skip_batches(stock, dataloader.rest, *args, **kwargs)
+        return dataloader
+    return dataloader if getattr(dataloader, _POSITIONED, False) else stock(dataloader, *args, **kwargs)
+
+
+def _to_delete_at_the_end(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """The stock deletion knows only one local disk, so `keep_only_best` does it instead."""
+    session = running.get()
+    return [] if session and session.keeps_only_best else stock(*args, **kwargs)
+
+
+def _install_in_parts(patches: Patches) -> None:
+    patches.wrap(Trainer, "set_initial_training_values", _values)
+    patches.wrap(Trainer, "_init_training_state", _init_state)
+    patches.wrap(Trainer, "_prepare_for_training", _prepare)
+    patches.wrap(Trainer, "_run_epoch", _run_epoch)
+
+
+def _values(stock: Stock, trainer: Any, args: Any, dataloader: Any) -> Any:
+    values = stock(trainer, args, dataloader)
+    if (session := _session(trainer)) is None:
+        return values
+    epochs, *others, rounds, last_step = values
+    course, epochs = _plan(session, dataloader, rounds, last_step, epochs)
+    return epochs, *others, rounds, course.last_step
+
+
+def _init_state(stock: Stock, trainer: Any, last_step: int, steps: int, epochs: int, *args: Any) -> Any:
+    position = stock(trainer, last_step, steps, epochs, *args)
+    session = _session(trainer)
+    if session is None or session.source is None or (course := session.course) is None:
+        return position
+    return (epochs, 0) if course.step >= last_step else (course.epoch, course.steps_done * course.batch.accumulation)
+
+
+def _prepare(stock: Stock, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+    if (session := _session(trainer)) is None:
+        return stock(trainer, max_steps, *args, **kwargs)
+    prepared = stock(trainer, session.course.schedule_steps if session.course else max_steps, *args, **kwargs)
+    saving.begin(session)
+    return prepared
+
+
+def _run_epoch(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    session = _session(trainer)
+    call = inspect.signature(stock).bind(trainer, *args, **kwargs)
+    if session is not None and session.course is not None:
+        given = call.arguments
+        resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
+        loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
+        if span := session.span(resuming):
+            setattr(loader, _POSITIONED, True)
+            given.update(train_dataloader=loader, steps_in_epoch=sum(span), steps_trained_in_current_epoch=span.done)
+            given["num_update_steps_per_epoch"] = -(-sum(span) // session.course.batch.accumulation)
+    return stock(*call.args, **call.kwargs)
+
+
+def _install_in_one_piece(patches: Patches) -> None:
+    patches.wrap(Trainer, "set_initial_training_values", _values_in_one_piece)
+    patches.wrap(TrainerState, "init_training_references", _before_callbacks)
+    patches.wrap(CallbackHandler, "on_epoch_begin", _epoch_begin)
+
+
+class _Epochs:
+    """Stands in for a resumed run's loader, which the loop asks for its length and its batches once an epoch."""
+
+    def __init__(self, session: Session, loader: Any) -> None:
+        self.session, self.loader, self.rest = session, loader, loader
+        self.epoch: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        span = self.session.span(resuming=self.epoch is None)  # asked just before the epoch begins
+        return sum(span) if span else len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        # 4.57 sets the epoch before it skips batches, and the loader that skips them starts at epoch 0.
+        if self.epoch is not None and hasattr(self.rest, "set_epoch"):
+            self.rest.set_epoch(self.epoch)
+        return iter(self.rest)
+
+    def begin(self) -> None:
+        assert self.session.course is not None
+        resuming = self.epoch is None and self.session.source is not None
+        self.epoch = self.session.course.epoch if self.epoch is None else self.epoch + 1
+        self.rest = self.session.begin_epoch(self.epoch, self.loader, resuming)
+        if self.session.span(resuming):
+            setattr(self.rest, _POSITIONED, True)
+
+
+class _Position(int):
+    """The steps of an epoch. The loop divides the saved step by it to find its place, which we know better."""
+
+    epoch = steps = 0
+
+    def __rfloordiv__(self, step: int) -> int:
+        return self.epoch
+
+    def __rmod__(self, step: int) -> int:
+        return self.steps
+
+
+def _values_in_one_piece(stock: Stock, trainer: Any, args: Any, dataloader: Any, total: int) -> Any:
+    if (session := _session(trainer)) is None:
+        return stock(trainer, args, dataloader, total)
+    session.epochs = dataloader if isinstance(dataloader, _Epochs) else _Epochs(session, dataloader)
+    epochs, steps, *others, rounds, last_step = stock(trainer, args, session.epochs.loader, total)
+    course, epochs = _plan(session, session.epochs.loader, rounds, last_step, epochs)
+    position = _Position(steps)
+    position.epoch, position.steps = (
+        (course.epoch, course.steps_done) if course.step < course.last_step else (epochs, 0)
+    )
+    span = session.span(resuming=True)
+    # The scheduler is built for the last of these. `_before_callbacks` gives the state the true last step.
+    return epochs, position, *others, sum(span) if span else rounds, course.schedule_steps
+
+
+def _before_callbacks(stock: Stock, state: Any, trainer: Any, max_steps: int, *args: Any) -> None:
+    if (session := _session(trainer)) is None or session.course is None:
+        return stock(state, trainer, max_steps, *args)
+    stock(state, trainer, session.course.last_step, *args)
+    if trainer.callback_handler.train_dataloader is session.epochs:
+        trainer.callback_handler.train_dataloader = session.epochs.loader
+    return saving.begin(session)
+
+
+def _epoch_begin(stock: Stock, handler: Any, *args: Any, **kwargs: Any) -> Any:
+    control, session = stock(handler, *args, **kwargs), running.get()
+    if session and session.epochs is not None and session.trainer.callback_handler is handler:
+        session.epochs.begin()
+    return control
