@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import unified_ckpt
 from tests.support import models, split_jobs
-from tests.support.engines import Layout, Run, adamw, make_engine, resume_run, train
+from tests.support.engines import OFFLOAD, Layout, Run, adamw, make_engine, resume_run, save_run, train
+from tests.support.faults import on_nodes
 from tests.support.lossy import assert_rounded
 from tests.support.oracle import assert_same_state, engine_state, torch_state
 from tests.support.plain import train_plain, wrapped
@@ -223,3 +224,45 @@ def test_convert_shrinks_and_what_comes_of_a_lossy_checkpoint_says_so(tmp_path):
     assert "always exact" in command(
         "convert", stock, tmp_path / "v", "--to", "universal", "--no-master-weights", code=2
     )
+
+
+def test_nodes_with_their_own_disks_come_back_in_another_order(tmp_path):
+    def save():
+        engine = make_engine(Layout(2, 2), large, seed=1)
+        train(engine, range(2))
+        engine.save_unified("run", optimizer_precision="int4", gather_optimizer=True)
+        return engine_state(engine)
+
+    def resume():
+        engine = make_engine(Layout(3, 3), large, seed=2)
+        engine.load_unified("run")
+        return engine_state(engine)
+
+    large = partial(models.Odd, vocabulary=20_000)
+    true, resumed = on_nodes(tmp_path, "ab", save)[0], on_nodes(tmp_path, "cba", resume)[0]
+    assert_rounded(resumed, true, "int4")
+    gathered = torch.load(tmp_path / "a/run/global_step2/optimizer.pt", weights_only=True)["state"]
+    assert torch.equal(gathered["embed.weight"]["exp_avg"], resumed["exp_avg/embed.weight"])
+
+
+@pytest.mark.slow
+def test_a_bucket_holds_one(s3_url):
+    unbroken = save_run(Layout(2, 2, "bf16"), s3_url, save=SMALLEST)
+    assert_resumed(resume_run(Layout(1, 3, "bf16"), s3_url), unbroken, s3_url, "int4", masters=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, zero, params",
+    [("AdamW", OFFLOAD, {}), ("AdamW", {}, {}), ("Muon", {}, {"torch_adam": True, "momentum": 0.9})],
+    ids=["cpu-adam", "fused-adam", "muon"],
+)
+def test_deepspeeds_own_optimizers_are_known(tmp_path, name, zero, params):
+    config = {"optimizer": {"type": name, "params": {"lr": 1e-2, **params}}}
+    options = {"optimizer_precision": "int8", "save_master_weights": False}
+    unbroken = save_run(Layout(2, 2, "bf16", zero, config), tmp_path, models.llama, save=options)
+    resumed = resume_run(Layout(1, 1, "bf16", zero, config), tmp_path, models.llama, used=False)
+    assert_resumed(resumed, unbroken, tmp_path, "int8", masters=False)
+    manifest = json.loads((tmp_path / "global_step3/unified_manifest.json").read_text())
+    rows = zip(manifest["tensors"]["slot"], manifest["lossy"]["encoding"])
+    assert all(encoding for slot, encoding in rows if slot.startswith("optimizer."))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from functools import partial
 
 import pytest
@@ -9,13 +10,17 @@ import torch
 from torch import nn
 
 import unified_ckpt
-from tests.support import models
+from tests.support import models, spec_reader
 from tests.support.lossy import BOUNDS, assert_rounded, update
 from tests.support.memory import extra_memory
 from tests.support.oracle import assert_same_state, torch_state
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import command, flip, opened_state, report
+from tests.test_hostile_files import is_accepted, mutated, read_manifest, write_signed
 from unified_ckpt import CorruptCheckpointError, OptionError
+from unified_ckpt.fragment import Fragment, Key
+from unified_ckpt.geometry import Box
+from unified_ckpt.locate import open_source
 
 PRECISIONS = list(BOUNDS)
 
@@ -240,3 +245,37 @@ def test_a_flipped_bit_in_an_encoded_box_is_refused(tmp_path, precision):
 def test_an_unknown_precision_is_refused_with_the_known_ones(tmp_path, value):
     kind, message = error_of(unified_ckpt.save, tmp_path / "a", nn.Linear(1, 1), optimizer_precision=value)
     assert kind is OptionError and "'exact', 'bf16', 'int8' or 'int4'" in message and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_any_box_of_an_encoded_tensor_is_that_part_of_the_whole(tmp_path, precision):
+    torch.manual_seed(3)
+    shape, chance = (7, 131, 173), random.Random(0)
+    unified_ckpt.save(tmp_path, *holding(torch.randn(shape), torch.rand(shape)), optimizer_precision=precision)
+    source, whole = open_source(tmp_path), spec_reader.read(tmp_path)
+    for _ in range(30):
+        fragments = []
+        for slot in chance.choices(["optimizer.exp_avg", "optimizer.exp_avg_sq"], k=2):
+            start = tuple(chance.randrange(n) for n in shape)
+            box = Box(start, tuple(chance.randint(1, min(n - a, chance.choice([2, n]))) for a, n in zip(start, shape)))
+            fragments.append(Fragment(Key("w", slot), box, torch.empty(box.size)))
+        source.fill(fragments)
+        for fragment in fragments:
+            expected = whole[fragment.key.slot, "w"][fragment.box.slices(Box.whole(shape))]
+            assert torch.equal(fragment.data, torch.from_numpy(expected))
+
+
+def test_a_manifest_with_other_encodings_is_refused_or_reads_the_same(tmp_path):
+    unified_ckpt.save(tmp_path, *trained(KNOWN["amsgrad"]), optimizer_precision="int8")
+    manifest, state, outcomes = read_manifest(tmp_path), opened_state(tmp_path), []
+    for seed in range(100):
+        chance = random.Random(seed)
+        lossy = copy.deepcopy(manifest["lossy"]) if seed % 2 else mutated(manifest["lossy"], chance)
+        if seed % 2:
+            others = [None, "bf16", "signed8", "root8", "root4", "adam8", "adam4", "adam2"]
+            lossy["encoding"][chance.randrange(len(lossy["encoding"]))] = chance.choice(others)
+        write_signed(tmp_path, manifest | {"lossy": lossy})
+        outcomes.append(is_accepted(tmp_path, state))
+    assert 0 < sum(outcomes) < 40
+    write_signed(tmp_path, {key: value for key, value in manifest.items() if key != "lossy"})
+    assert not is_accepted(tmp_path, state)

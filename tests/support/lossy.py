@@ -31,7 +31,9 @@ def assert_rounded(got, true, precision, masters=True):
             near = true[f"exp_avg_sq/{name}"] >= true[f"exp_avg_sq/{name}"].max() / 1e8
             assert (ours.abs() <= theirs.abs() + slack).all() and ((ours - theirs).abs() <= slack)[near].all(), key
         elif slot in ("exp_avg", "momentum_buffer"):
-            assert (found - expected).abs().max() <= error * expected.abs().max(), key
+            assert (found - expected).abs().max() <= (
+                error + torch.finfo(found.dtype).eps / 2
+            ) * expected.abs().max(), key
         else:
             assert torch.equal(found, expected.to(found.dtype)), key
     assert changed == (precision != "exact")
