@@ -136,6 +136,7 @@ def test_a_flipped_bit_stops_a_read_of_any_part_of_its_storage(tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_box_of_joined_and_rearranged_tensors(tmp_path, seed, monkeypatch):
     monkeypatch.setattr(lazy, "CHUNK_BYTES", 40)
+    monkeypatch.setattr(lazy, "_SPARE", [])
     rng = random.Random(seed)
     shape, ranks = [rng.randint(2, 6) for _ in range(3)], rng.randint(1, 5)
     whole, dim = torch.randn(shape), rng.randrange(3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,9 @@ import torch
 
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.geometry import Box, Shape, covers_once, flat_boxes
+
+# Staging buffers to use again. Malloc would keep freed ones apart for each thread that has read.
+_SPARE: list[mmap.mmap] = []
 
 
 class Elements(ABC):
@@ -102,9 +106,14 @@ class Lazy:
         if self.is_contiguous() and out.is_cpu and out.dtype == self.dtype and out.is_contiguous():
             self.elements.read_range(self.offset, out.as_strided((self.numel,), (1,)))
         elif self.extent * self.dtype.itemsize <= CHUNK_BYTES:
-            staged = torch.empty(self.extent, dtype=self.dtype, device="cpu")
+            try:
+                memory = _SPARE.pop()
+            except IndexError:
+                memory = mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
+            staged = torch.frombuffer(memory, dtype=self.dtype, count=self.extent)
             self.elements.read_range(self.offset, staged)
             out.copy_(staged.as_strided(self.shape, self.strides))
+            _SPARE.append(memory)
         else:
             dim = max((d for d, n in enumerate(self.shape) if n > 1), key=lambda d: self.strides[d])
             half = self.shape[dim] // 2
