@@ -18,6 +18,7 @@ import unified_ckpt
 from tests.support import models
 from tests.support.engines import Layout, make_engine, train
 from tests.support.imported import BLOOM, assert_holds, expected
+from tests.support.lossy import assert_rounded
 from tests.support.manual import blocks
 from tests.support.oracle import assert_same_state, engine_state, torch_state
 from tests.support.plain import train_plain, wrapped
@@ -148,6 +149,18 @@ def test_the_engines_methods(example):
 def test_a_background_save(example):
     state = on_an_engine(example)
     assert_same_state(opened_state("checkpoints"), state, skip=["live/"])
+
+
+@runs("smaller-checkpoints", "save_unified")
+def test_a_smaller_save(example):
+    state = on_an_engine(example, TrainingArguments=ON_CPU)
+    assert_rounded(opened_state("checkpoints"), state, "int8")
+
+
+@runs("smaller-checkpoints", "unified-ckpt convert")
+def test_shrinking_a_checkpoint(example, saved):
+    example.run()
+    assert_rounded(opened_state("small"), saved, "int4")
 
 
 @runs("pytorch", "unified_ckpt.save")
