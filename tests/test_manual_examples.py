@@ -30,6 +30,7 @@ from unified_ckpt.importers import FORMATS
 
 NOT_RUN = {
     ("README", "pip install ."): "It installs, and starts this suite. test_packaging.py and .ci/run do the same.",
+    ("architecture", "TEST_ON_GPUS"): "It needs a GPU.",
     ("format", "unified_manifest.json"): "A listing of files.",
     ("storage", "FSSPEC_S3"): "It needs Amazon's key service.",
     ("storage", "tests.soak"): "It takes many minutes. test_soak.py runs fewer saves.",
