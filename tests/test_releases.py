@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import accelerate
@@ -11,12 +12,15 @@ import torch
 import transformers.trainer
 from accelerate import Accelerator
 from deepspeed.runtime.zero import stage_1_and_2
+from packaging.version import Version
 from transformers import Trainer, TrainerState, TrainingArguments
 
 import unified_ckpt
-from tests.support.engines import Layout, make_engine
+from tests.support import models
+from tests.support.engines import OFFLOAD, Layout, make_engine
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.releases import before
+from tests.support.trainers import run_trainer
 
 PATCHED = deepspeed.DeepSpeedEngine, Trainer, TrainerState, TrainingArguments, Accelerator, transformers.trainer
 
@@ -121,3 +125,42 @@ def test_a_one_bit_optimizer_is_refused_at_start_up():
     layout = Layout(1, 0, optimizer=onebit, config={"unified_checkpoint": True})
     kind, message = run_ranks(1, error_of, make_engine, layout)[0]
     assert kind is unified_ckpt.UnsupportedError and "OnebitAdam" in message
+
+
+@pytest.mark.parametrize("release, refused", [("0.17.5", False), ("0.17.6", True), ("0.18.2", True), ("0.18.3", False)])
+def test_releases_that_drop_accumulated_gradients_are_refused_at_start_up(release, refused):
+    def work():
+        from unified_ckpt.adapters.deepspeed import releases
+
+        releases._RELEASE = Version(release)
+        config = {"unified_checkpoint": True, "gradient_accumulation_steps": 2}
+        for sound in (Layout(1, 1, config=config), Layout(1, 2, zero=OFFLOAD, config=config)):
+            make_engine(sound)
+        refusal = pytest.raises(unified_ckpt.UnsupportedError, match=r"last micro batch\. Upgrade to 0\.18\.3")
+        with refusal if refused else nullcontext():
+            make_engine(Layout(1, 2, config=config))
+
+    run_ranks(1, work)
+
+
+def test_gradients_that_are_divided_twice_are_warned_of(tmp_path):
+    def divide_again(trainer):
+        trainer.accelerator.gradient_accumulation_steps = 2
+
+    sound = run_trainer(1, tmp_path / "sound", "plain", max_steps=1, max_grad_norm=0)
+    twice = run_trainer(1, tmp_path / "twice", "plain", max_steps=1, max_grad_norm=0, before=divide_again)
+    key = "exp_avg/lm_head.weight"
+    torch.testing.assert_close(twice.states["end"][key] * 2, sound.states["end"][key])
+    assert not sound.warnings and "accumulation steps twice" in twice.warnings[0]
+
+
+@pytest.mark.skipif(before(deepspeed="0.17.6") or not before(deepspeed="0.19.9"), reason="absent or supported")
+def test_an_early_muon_is_refused_at_start_up():
+    def work():
+        muon = {"type": "Muon", "params": {"lr": 1e-2, "torch_adam": True}}
+        config = Layout(1, 2, config={"optimizer": muon, "unified_checkpoint": True}).ds_config()
+        model = models.llama()
+        return error_of(deepspeed.initialize, model=model, model_parameters=list(model.parameters()), config=config)
+
+    kind, message = run_ranks(1, work)[0]
+    assert kind is unified_ckpt.UnsupportedError and "Muon. Upgrade to 0.19.9" in message

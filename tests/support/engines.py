@@ -40,12 +40,7 @@ class Layout:
         muon = self.config.get("optimizer", {}).get("type") == "Muon"
         features = [
             ("parameter_alignment", "0.19.9", "parameter_alignment" in self.zero),
-            ("Muon", "0.17.6", muon),
-            (
-                "Muon here",
-                "0.19.9",
-                muon and (self.stage in (0, 3) or self.wrapper or "offload_optimizer" in self.zero),
-            ),
+            ("Muon", "0.19.9", muon),
             ("FP16_Optimizer in bf16", "0.18.9", self.wrapper == "FP16_Optimizer" and self.precision == "bf16"),
         ]
         return next((f"{name} needs deepspeed {v}" for name, v, used in features if used and before(deepspeed=v)), None)

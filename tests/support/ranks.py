@@ -17,9 +17,10 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 import unified_ckpt
-from tests.support import gpus
+from tests.support import gpus, releases
 
 # Neither may be compiled: one is an optional speed-up, and the other is only refused on some processors.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -29,6 +30,9 @@ deepspeed.utils.logger.setLevel(logging.ERROR)
 if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls them, and early releases have them only for GPUs
     torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda stream, event: None
+if releases.before(deepspeed="0.19"):  # 0.18.9 leaves its flat weights in the graph, and gloo cannot gather into them
+    _flatten = DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned
+    DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned = lambda *args, **kwargs: _flatten(*args, **kwargs).detach()
 torch.set_num_threads(1)
 unified_ckpt.enable()
 

@@ -182,6 +182,8 @@ def fit(folder, backend="ddp", *, resume=None, stop=None, make_model=models.llam
         trainer.remove_callback(next(type(c) for c in trainer.callback_handler.callbacks if "Printer" in str(type(c))))
         recorder = _Recorder(trainer, stop)
         trainer.add_callback(recorder)
+        if not trainer.is_deepspeed_enabled and releases.before(transformers="5.5.4"):
+            trainer.accelerator.gradient_accumulation_steps = 1  # some releases would divide the gradients twice
         before(trainer)
         trainer.train(resume_from_checkpoint=resume)
     assert_backend(trainer, backend)

@@ -35,6 +35,7 @@ class EngineJob(Job):
         self.engine = engine
         if feature := _unsupported(engine):
             raise UnsupportedError(f"Unified checkpoints do not support {feature}. Use DeepSpeed's own for this job.")
+        releases.refuse_too_old(engine)
         self.wrapper = _wrapper_of(engine)
         self.experts = Experts(engine)
         self.splits = TensorParallel(engine, self.experts.unsplit)

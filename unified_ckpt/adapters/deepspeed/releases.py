@@ -10,7 +10,9 @@ from deepspeed import DeepSpeedEngine, __version__
 from packaging.version import Version
 
 from unified_ckpt.adapters.splits import Split
+from unified_ckpt.errors import UnsupportedError
 
+_RELEASE = Version(Version(__version__).base_version)
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _STAGE12 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 _STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
@@ -89,7 +91,6 @@ AutoEPLayer = _optional(_AUTOEP)
 # Every backward pass goes through it. Later releases also allow `loss.backward()`, which skips `backward`.
 BACKWARD = "_backward_epilogue" if hasattr(DeepSpeedEngine, "_backward_epilogue") else "backward"
 _MAPS_SPLITS = _optional("deepspeed.checkpoint.affine:ParamAffineMap") is not None
-_SWAPS_BY_CONTEXT = _optional(_SWAP + "SwapTensorContext") is not None
 
 
 def _ask(engine: Any, method: str, default: Any) -> Any:
@@ -106,12 +107,25 @@ def unsupported(engine: Any) -> str | None:
         return optimizer.__name__
     if vars(engine).get("quantizer"):
         return "quantization during training (MoQ)"
-    if getattr(engine.optimizer, "swap_optimizer", False) and not _SWAPS_BY_CONTEXT:
-        return "optimizer state on NVMe before DeepSpeed 0.16.9"
-    if "Muon" in optimizer.__name__ and Version(__version__).release < (0, 19, 9):
-        plain = type(engine.optimizer).__name__ == "DeepSpeedZeroOptimizer" and not engine.optimizer.cpu_offload
-        return None if plain else "Muon before DeepSpeed 0.19.9, other than in stages 1 and 2 without offload"
     return None
+
+
+def refuse_too_old(engine: Any) -> None:
+    wrapper = engine.optimizer
+    stage2 = engine.zero_optimization_stage() == 2 and not getattr(wrapper, "cpu_offload", True)
+    autoep = AutoEPLayer and any(isinstance(layer, AutoEPLayer) for layer in engine.module.modules())
+    # A resume on fewer ranks raises the accumulation by itself, and would go wrong without a word.
+    drops = Version("0.17.6") <= _RELEASE and stage2 and engine.gradient_accumulation_steps() > 1
+    for used, feature, first in (
+        (getattr(wrapper, "swap_optimizer", False), "optimizer state on NVMe", "0.16.9"),
+        (drops, "gradient accumulation in ZeRO-2, where this release keeps only the last micro batch", "0.18.3"),
+        ("Muon" in type(engine.basic_optimizer).__name__, "Muon", "0.19.9"),
+        (autoep, "AutoEP", "0.19.9"),
+    ):
+        if used and Version(first) > _RELEASE:
+            raise UnsupportedError(
+                f"With DeepSpeed {_RELEASE}, unified checkpoints do not support {feature}. Upgrade to {first} or later."
+            )
 
 
 def autotp_size(engine: Any) -> int:

@@ -80,6 +80,12 @@ def _loop(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (session := _session(trainer)) is None:
         return stock(trainer, *args, **kwargs)
     session.trial = kwargs.get("trial")
+    if not trainer.is_deepspeed_enabled and (steps := trainer.accelerator.gradient_accumulation_steps) > 1:
+        session.team.warn(
+            f"The gradients are divided by the {steps} accumulation steps twice, as Transformers 5.2 to 5.5.3 does. "
+            "The optimizer's state will not suit another release, another accumulation or DeepSpeed. Upgrade "
+            "Transformers, or set trainer.accelerator.gradient_accumulation_steps = 1, before a run's first step."
+        )
     try:
         if session.source:
             # The loop asks for the state only if it sees the file, which may be in a bucket or on another node.
