@@ -69,12 +69,15 @@ def choose(
         return {}
     chosen: dict[Key, str] = {}
     unknown = list(optimizer.opaque_names)
+    # A pair drops the first moment where the second is zero, and DeepSpeed's CPU Lion keeps a second that it never
+    # uses. Imported files name no class, but whatever divides by the second moment has an epsilon.
+    divides = all("eps" in group for group in optimizer.groups)
     for name, slots in catalog.slots(MOMENT).items():
         keys = [Key(name, MOMENT + slot) for slot in slots]
         # A rounded second moment could fall under float16's range.
         known = all(k.slot in _KINDS and catalog.tensors[k].dtype in (torch.float32, torch.bfloat16) for k in keys)
         if known and _KNOWN.fullmatch(optimizer.kind):
-            chosen |= _encodings(catalog, keys, precision)
+            chosen |= _encodings(catalog, keys, precision, divides)
         else:
             unknown.append(name)
     extreme = dict.fromkeys(unfit(chosen))
@@ -91,11 +94,11 @@ def choose(
     return chosen
 
 
-def _encodings(catalog: Catalog, keys: list[Key], precision: Precision) -> dict[Key, str]:
+def _encodings(catalog: Catalog, keys: list[Key], precision: Precision, divides: bool) -> dict[Key, str]:
     if precision == "bf16":
         return {key: precision for key in keys if catalog.tensors[key].dtype != torch.bfloat16}
     pair = [key for key in keys if key.slot in (FIRST_MOMENT, SECOND_MOMENT)]
-    paired = len(pair) == 2 and catalog.tensors[pair[0]] == catalog.tensors[pair[1]]
+    paired = divides and len(pair) == 2 and catalog.tensors[pair[0]] == catalog.tensors[pair[1]]
     return {key: ("adam" if paired and key in pair else _KINDS[key.slot]) + precision[-1] for key in keys}
 
 
