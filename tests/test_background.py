@@ -1,9 +1,11 @@
 """A background save holds exactly the step that asked for it, while training goes on."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -257,6 +259,68 @@ def test_trainer_saves_in_the_background_on_separate_disks(tmp_path):
 
     unbroken = run_trainer(2, tmp_path / "run", "zero2", max_steps=7, **settings)
     assert_same_run(resumed_copy(tmp_path, 6, 1, "ddp", max_steps=7, **settings), unbroken, after=6)
+
+
+def test_an_optimizer_that_a_graph_may_step_is_copied_in_the_call(tmp_path):
+    def work():
+        model, optimizer = wrapped("ddp", seed=1)
+        train_plain(model, optimizer, range(2))
+        optimizer.param_groups[0]["capturable"] = True
+
+        def step_without_hooks():
+            for state in optimizer.state.values():
+                state["exp_avg"].data.add_(1)
+
+        race(tmp_path, partial(unified_ckpt.save, model=model, optimizer=optimizer), step_without_hooks, lazy=False)
+
+    run_ranks(1, work)
+    assert_same_checkpoint(tmp_path / "blocking", tmp_path / "background")
+
+
+def test_a_forked_child_reports_the_failure_in_its_status(tmp_path):
+    (tmp_path / "file").touch()
+    for name, status in (("good", 0), ("file/bad", 1)):
+        save = partial(unified_ckpt.save, tmp_path / name, nn.Linear(2, 2), async_save=True)
+        child = multiprocessing.get_context("fork").Process(target=save)
+        child.start()
+        child.join()
+        assert child.exitcode == status
+    unified_ckpt.open(tmp_path / "good").verify()
+
+
+def test_a_change_of_the_working_directory_does_not_move_the_save(tmp_path):
+    def work():
+        for name in ("here", "there"):
+            (tmp_path / name).mkdir()
+        os.chdir(tmp_path / "here")
+        engine = make_engine(Layout(1, 2))
+        slow_down(0.1)
+        saved = engine.save_unified("run", "tag", async_save=True)
+        os.chdir(tmp_path / "there")
+        return saved.wait().path
+
+    assert run_ranks(1, work) == ["run/tag"] and not list((tmp_path / "there").iterdir())
+    unified_ckpt.open(tmp_path / "here/run").verify()
+
+
+def test_saves_in_and_out_of_inference_mode_share_their_buffers(tmp_path):
+    def work():
+        snapshot._spare.clear()
+        engine = make_engine(Layout(1, 2))
+        train(engine, range(2))
+        engine.save_unified(tmp_path / "blocking")
+        for inference in (True, False):
+            with torch.inference_mode(inference):
+                engine.save_unified(tmp_path / str(inference), async_save=True).wait()
+        with torch.inference_mode():
+            # What a blocking save does with the small state of a job on a GPU.
+            taken = snapshot.Snapshot([], [("made here", torch.arange(3, dtype=torch.uint8))], 0)
+            taken.take()
+            return bytes(next(taken.entries[0][1].chunks))
+
+    assert run_ranks(1, work) == [bytes([0, 1, 2])]
+    for name in ("True", "False"):
+        assert_same_checkpoint(tmp_path / "blocking", tmp_path / name)
 
 
 def test_exit_waits_for_the_save_and_reports_its_failure(tmp_path):

@@ -191,3 +191,12 @@ def test_files_and_folders_get_the_umask(tmp_path):
     finally:
         os.umask(before)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("a", "a/b")] == [0o775, 0o664]
+
+
+def test_the_folder_above_is_found_through_links_as_the_system_finds_it(tmp_path):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    above, name = open_store(f"{tmp_path}/link/../run/").parent()
+    above.child(name).write("file", b"x")
+    assert (tmp_path / "real/run/file").read_bytes() == b"x"
+    assert open_store(f"{tmp_path}/link/..").parent()[1] == "real"

@@ -101,7 +101,9 @@ class Job(ABC):
         known = all(
             type(unit.optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops.")) for unit in self.units
         )
-        return known and all(type(unit) is Stepped for unit in self.units)
+        # A step that is replayed from a CUDA graph runs no hook, so nothing could make it wait.
+        graphed = any(group.get("capturable") for unit in self.units for group in unit.optimizer.param_groups)
+        return known and not graphed and all(type(unit) is Stepped for unit in self.units)
 
     def check_between_steps(self) -> None:
         check_whole(self.module)

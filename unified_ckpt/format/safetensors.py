@@ -75,13 +75,16 @@ class Computed(ABC):
         self.device = live[0].device if live else torch.device("cpu")
         self.is_cpu, self.is_cuda = self.device.type == "cpu", self.device.type == "cuda"
 
-    @property
-    def _version(self) -> int:
-        return sum(tensor._version for tensor in self._live)
-
     @abstractmethod
     def copy_range(self, start: int, into: torch.Tensor, non_blocking: bool) -> None:
         """`start` is a multiple of 16 KiB, and so is the length of `into` unless it reaches the end."""
+
+
+def edits(tensor: torch.Tensor | Computed) -> int:
+    """A count of in-place changes. Tensors made in inference mode keep none."""
+    if isinstance(tensor, Computed):
+        return sum(map(edits, tensor._live))
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def copy_range(tensor: torch.Tensor | Computed, start: int, into: torch.Tensor, non_blocking: bool = False) -> None:

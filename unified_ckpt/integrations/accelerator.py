@@ -136,7 +136,8 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
             options = options.updated({"keep_last": project.total_limit or options.keep_last})
         parts = _parts(accelerator)
         if options.keep_last and parts[1:]:
-            target.then = lambda team, keeper: _remove_further_models(target.root, len(parts)) if keeper else None
+            root = target.root.anchored()
+            target.then = lambda team, keeper: _remove_further_models(root, len(parts)) if keeper else None
         background.settle()
         for hook in accelerator._save_model_state_pre_hook.values():
             os.makedirs(target.folder.location, exist_ok=True)

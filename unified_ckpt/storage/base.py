@@ -63,6 +63,10 @@ class Store(ABC):
     def path(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"
 
+    def anchored(self) -> Store:
+        """The same folder, whatever the working directory is later."""
+        return self
+
     @abstractmethod
     def child(self, name: str) -> Store: ...
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from io import FileIO
+from pathlib import Path
 
 import numpy as np
 
@@ -123,9 +124,13 @@ class LocalStore(Store):
     def child(self, name: str) -> LocalStore:
         return LocalStore(self.path(name))
 
+    def anchored(self) -> LocalStore:
+        return LocalStore(str(Path(self.location).absolute()))
+
     def parent(self) -> tuple[LocalStore, str]:
-        folder, name = os.path.split(os.path.abspath(self.location))
-        return LocalStore(folder), name
+        path = Path(self.location).absolute()  # not `abspath`, which takes `link/..` for the link's own folder
+        path = path.resolve() if path.name == ".." else path
+        return LocalStore(str(path.parent)), path.name
 
     def identity(self) -> str:
         marks: list[object] = [socket.gethostname(), os.path.realpath(self.location)]

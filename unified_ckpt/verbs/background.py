@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (registers its exit hook before ours)
+import multiprocessing
 import os
 import sys
 import threading
@@ -55,6 +56,8 @@ def _at_exit() -> None:
         settle()
     except Exception as error:
         _failed_at_exit.append(error)
+        if multiprocessing.parent_process() is not None:  # a forked child ends without the hooks of `atexit`
+            _exit_with_failure()
 
 
 # These hooks run last first, and the one of concurrent.futures stops all thread pools from taking work.

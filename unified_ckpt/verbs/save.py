@@ -6,7 +6,7 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -150,6 +150,7 @@ def _start(team: Team, adapter: Adapter, plan: Plan, held: Held, most_bytes: int
         masters = {key for key, fragments in plan.share.held.items() if all(f.working is not None for f in fragments)}
         steady = masters | {key for key in plan.share.held if key.slot.startswith(MOMENT)}
     now, later = ([(name, data) for key, name, data in held if (key in steady) == lazy] for lazy in (False, True))
+    plan.target = replace(plan.target, root=plan.target.root.anchored())
     snapshot, helpers = Snapshot(now, later, most_bytes), BackgroundTeam(team.timeout)
 
     def work() -> None:

@@ -15,7 +15,7 @@ import torch
 
 from unified_ckpt.errors import JobStateError
 from unified_ckpt.format.rank_file import PADDING, Fetched
-from unified_ckpt.format.safetensors import CHUNK_BYTES, Computed, as_bytes, copy_range
+from unified_ckpt.format.safetensors import CHUNK_BYTES, Computed, as_bytes, copy_range, edits
 from unified_ckpt.options import LEAST_ASYNC_MEMORY
 
 BUFFER_BYTES = LEAST_ASYNC_MEMORY // 2
@@ -47,7 +47,7 @@ class Snapshot:
         if later and (odd := -sum(tensor.nbytes for _, tensor in now) % 16):
             now.append((PADDING, torch.zeros(odd, dtype=torch.uint8, device="cpu")))
         self._now, self._later = now, later
-        self._versions = [tensor._version for _, tensor in later]
+        self._versions = [edits(tensor) for _, tensor in later]
         # Only this device's copies are waited for by the stream, so those from any other must block.
         self._device = next((tensor.device for _, tensor in (*now, *later) if tensor.is_cuda), None)
         self._stream = None if self._device is None else torch.cuda.Stream(self._device)
@@ -86,7 +86,8 @@ class Snapshot:
         finally:
             self.copied.set()
 
-    @torch.no_grad()
+    # The buffers outlive a save, and those made in inference mode can be filled only there.
+    @torch.inference_mode()
     def _copy(self, entries: Entries, versions: Sequence[int] = ()) -> bool:
         """Any failure goes to the writer, which raises it on every rank."""
         try:
@@ -119,7 +120,7 @@ class Snapshot:
                 chunks.append(buffer[used : used + size])
                 copy_range(tensor, start, chunks[-1], non_blocking=tensor.device == self._device)
                 used += size + -size % 16
-            if versions and tensor._version != versions[number]:
+            if versions and edits(tensor) != versions[number]:
                 raise JobStateError(
                     f"{name} was changed outside an optimizer step while it was being saved in the background. "
                     "Call wait() on the save before changing it."

@@ -84,7 +84,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         states = {"trainer": team.broadcast({"state": state, **session.record()}), EPOCH_RNG: session.epoch_rng}
         contents = Contents(states, not args.save_only_model, _frozen_base(team, job), step, derive)
         protected = {name, os.path.basename(trainer.state.best_model_checkpoint or name)}
-        rotation = partial(folders.rotate, root=root, limit=args.save_total_limit, protected=protected)
+        rotation = partial(folders.rotate, root=root.anchored(), limit=args.save_total_limit, protected=protected)
         save(team, job, Target(root.child(name), then=rotation), options, contents)
         if options.remote_dir:
             open_store(local).tidy()
