@@ -16,10 +16,11 @@ from packaging.version import Version
 from transformers import Trainer, TrainerState, TrainingArguments
 
 import unified_ckpt
-from tests.support import models
+from tests.support import models, split_models
 from tests.support.engines import OFFLOAD, Layout, make_engine
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.releases import before
+from tests.support.split_jobs import Grid, assert_resumes
 from tests.support.trainers import run_trainer
 
 PATCHED = deepspeed.DeepSpeedEngine, Trainer, TrainerState, TrainingArguments, Accelerator, transformers.trainer
@@ -164,3 +165,7 @@ def test_an_early_muon_is_refused_at_start_up():
 
     kind, message = run_ranks(1, work)[0]
     assert kind is unified_ckpt.UnsupportedError and "Muon. Upgrade to 0.19.9" in message
+
+
+def test_autotp_with_equal_shares_resumes_also_where_deepspeed_does_not_describe_them(tmp_path):
+    assert_resumes(tmp_path, lambda: split_models.llama(intermediate_size=24), Grid(tp=2), [Grid(2)])

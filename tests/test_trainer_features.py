@@ -17,6 +17,7 @@ import unified_ckpt
 from tests.support import models
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, run_ranks
+from tests.support.releases import require
 from tests.support.trainers import Samples, assert_same_run, fit, resumed_copy, run_trainer, saved_state
 
 
@@ -87,6 +88,7 @@ def test_with_the_flag_off_trainer_saves_as_it_always_did_and_still_reads_ours(t
         "scheduler.pt",
     } <= names and "unified_manifest.json" not in names
     shutil.rmtree(tmp_path / "resumed" / "checkpoint-7")
+    require("Stock Trainer's exact resume in a later epoch", transformers="5")
     assert_same_run(
         run_trainer(2, tmp_path / "resumed", "zero2", resume=True, **settings), unbroken, after=6, tolerance=0
     )
@@ -199,7 +201,8 @@ def test_push_to_hub_finds_its_files(tmp_path):
             def upload_folder(self, folder_path, **_):
                 uploads.append(sorted(os.listdir(folder_path)))
 
-        transformers.trainer.hf_api = Hub
+        # Releases differ in which of the two they call.
+        transformers.trainer.hf_api, transformers.trainer.upload_folder = Hub, Hub().upload_folder
         trainer.args.push_to_hub, trainer.hub_model_id, trainer.push_in_progress = True, "nobody/nothing", None
         trainer._finish_current_push = lambda: None
 
@@ -246,7 +249,7 @@ def test_a_model_that_is_not_from_transformers_and_a_subclass_with_files_of_its_
 
         def _load_optimizer_and_scheduler(self, checkpoint):
             super()._load_optimizer_and_scheduler(checkpoint)
-            self.notes = torch.load(f"{checkpoint}/notes-0.pt")
+            self.notes = checkpoint and torch.load(f"{checkpoint}/notes-0.pt")
 
     settings = {"make_model": models.Odd, "trainer_class": WithNotes, "max_steps": 5}
     unbroken = run_trainer(2, tmp_path / "run", **settings)

@@ -112,7 +112,7 @@ class Job:
             config["train_micro_batch_size_per_gpu"] //= 2
             config["pipeline"] = {"pipe_partitioned": False, "grad_partitioned": False}
         if automatic and grid.tp > 1:
-            require("AutoTP training", deepspeed="0.16.4")
+            require("AutoTP on a CPU", deepspeed="0.18.9")
             if grid.tp_config or grid.stage == 3 or grid.tp != 2:
                 require("AutoTP with a partition_config, uneven shares or stage 3", deepspeed="0.19.9")
             config["tensor_parallel"] = {"autotp_size": grid.tp, "tp": {"tp_grain_size": 1}, **grid.tp_config}

@@ -200,9 +200,9 @@ def _causal(model_class, **sizes):
     return model_class(model_class.config_class(**tokens | common | {"intermediate_size": 19} | sizes))
 
 
-def llama():
+def llama(**sizes):
     """Four key-value heads and an odd width, so that three ranks get uneven shares."""
-    return _causal(LlamaForCausalLM, mlp_bias=True, attention_bias=True)
+    return _causal(LlamaForCausalLM, mlp_bias=True, attention_bias=True, **sizes)
 
 
 def tied_llama():
