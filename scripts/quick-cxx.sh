@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# A CXX for the DeepSpeed ops that the tests use. Nearly all of a build is parsing torch's headers, fourteen times
-# over, so those are parsed once. Nothing is optimised: never time an op that this built.
+# A CXX for the DeepSpeed ops that the tests use. Most of a build is parsing torch's headers for each file,
+# so those are parsed once. Nothing is optimised: never time an op that this built.
 set -euo pipefail
 [[ "$*" == *TORCH_EXTENSION_NAME*" -c "* ]] || exec c++ "$@"
 header="$TORCH_EXTENSIONS_DIR/torch.h"
