@@ -77,7 +77,6 @@ def batches(name, steps):
 
 
 def new_engine(make_model):
-    torch.set_num_threads(1)  # a fork drops the thread pool of torch, and threads would race to make the next
     world = dist.get_world_size()
     config = {"train_micro_batch_size_per_gpu": SEQUENCES // world, "gradient_clipping": 1.0, "steps_per_print": 10**9}
     layout = Layout(world, 2, "bf16", {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}, config)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 
+import huggingface_hub.constants
 import pytest
 import torch
 import torch.distributed as dist
@@ -201,7 +202,8 @@ def test_push_to_hub_finds_its_files(tmp_path):
             def upload_folder(self, folder_path, **_):
                 uploads.append(sorted(os.listdir(folder_path)))
 
-        # Releases differ in which of the two they call.
+        # Releases differ in which of the two they call. One that calls a third must fail without sending anything.
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
         transformers.trainer.hf_api, transformers.trainer.upload_folder = Hub, Hub().upload_folder
         trainer.args.push_to_hub, trainer.hub_model_id, trainer.push_in_progress = True, "nobody/nothing", None
         trainer._finish_current_push = lambda: None

@@ -69,6 +69,7 @@ def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False,
 
 def _rank(rank, world, listener, folder, group_timeout, work):
     try:
+        torch.set_num_threads(1)  # a fork drops the thread pool of torch, and threads would race to make the next
         port = listener.getsockname()[1]
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_SIZE=str(world))
