@@ -2,6 +2,8 @@
 
 torchrun --nproc_per_node 2 examples/finetune.py examples/finetune.yaml --stop_at 4
 torchrun --nproc_per_node 3 examples/finetune.py examples/finetune.yaml
+
+The file names a 135M model, which is downloaded. On a CPU, add `--model=tiny` to both.
 """
 
 import json

@@ -1,6 +1,7 @@
 """Warm up a LoRA adapter under ZeRO-3, then rank training examples with the gathered Adam state.
 
 An example's score is the cosine between the update that Adam would make for it and the gradient of a target text.
+It needs `pip install peft`.
 
     torchrun --nproc_per_node 2 examples/lora_scores.py train runs/lora
     python examples/lora_scores.py score runs/lora

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import unified_ckpt
-from tests import test_nvme
+from tests import test_accelerate, test_nvme
 from tests.support import models, split_models
 from tests.support.engines import OFFLOAD, Layout, adamw, make_engine, train
 from tests.support.faults import on_nodes
@@ -242,7 +242,7 @@ def test_state_that_is_edited_before_it_is_copied_fails_the_save(tmp_path):
 def test_too_little_memory_is_refused_at_start_up():
     config = {"unified_checkpoint": {"async_save": True, "async_memory": "10 MB"}}
     kind, message = run_ranks(1, error_of, make_engine, Layout(1, 2, config=config))[0]
-    assert kind is unified_ckpt.OptionError and "'async_memory'" in message and "67108864" in message
+    assert kind is unified_ckpt.OptionError and "'async_memory'" in message and "at least 64MiB" in message
 
 
 def test_trainer_saves_in_the_background_on_separate_disks(tmp_path):
@@ -259,6 +259,23 @@ def test_trainer_saves_in_the_background_on_separate_disks(tmp_path):
 
     unbroken = run_trainer(2, tmp_path / "run", "zero2", max_steps=7, **settings)
     assert_same_run(resumed_copy(tmp_path, 6, 1, "ddp", max_steps=7, **settings), unbroken, after=6)
+
+
+def test_accelerates_background_save_equals_a_blocking_one(tmp_path):
+    def work(name, options):
+        job = test_accelerate.prepared("ddp", 1, unified_checkpoint=options)
+        test_accelerate.train(*job, range(2))
+        slow_down()
+        job[0].save_state(tmp_path / name)
+        assert (tmp_path / name / "unified_manifest.json").exists() != options["async_save"]
+        test_accelerate.train(*job, range(2, 4))
+        job[0].load_state(tmp_path / name)
+
+    for name, in_background in (("blocking", False), ("background", True)):
+        run_ranks(2, work, name, {"async_save": in_background})
+    first, second = (unified_ckpt.open(tmp_path / name) for name in ("blocking", "background"))
+    for part in ("weights", "optimizer_state"):
+        torch.testing.assert_close(dict(getattr(first, part)), dict(getattr(second, part)), rtol=0, atol=0)
 
 
 def test_an_optimizer_that_a_graph_may_step_is_copied_in_the_call(tmp_path):

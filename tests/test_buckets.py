@@ -19,7 +19,7 @@ import unified_ckpt
 from tests.support import models
 from tests.support.buckets import SECRET, Proxy
 from tests.support.engines import Layout, assert_continues, make_engine, resume_run, save_run
-from tests.support.faults import MANIFEST, advance, resumed_step, save_steps, scheduled_engine
+from tests.support.faults import MANIFEST, advance, resumed_step, save_steps, scheduled_engine, whole_state
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import SAMPLES, command, opened_state, report, stock_run
@@ -124,6 +124,21 @@ def test_the_other_services_keep_and_reshard_a_run(request, service):
     states = run_ranks(2, lambda: save_steps(scheduled_engine(Layout(2, 2), 1), url, 2, keep_last=1))[0]
     assert run_ranks(1, lambda: resumed_step(scheduled_engine(Layout(1, 3), 2), url, states)) == [2]
     assert not open_store(url).child("global_step1").size(MANIFEST)
+
+
+@pytest.mark.parametrize("service", ["s3_url", "gs_url", "oss_url"])
+def test_a_background_save_to_a_bucket_holds_its_own_step(request, service):
+    def save():
+        engine = scheduled_engine(Layout(2, 2), 1)
+        states = {advance(engine): whole_state(engine)}
+        saved = engine.save_unified(url, client_state={"step": 1}, async_save=True, gather_optimizer=True)
+        advance(engine)
+        assert open_store(saved.wait().path).size("optimizer.pt")
+        return states
+
+    url = request.getfixturevalue(service)
+    states = run_ranks(2, save)[0]
+    assert run_ranks(1, lambda: resumed_step(scheduled_engine(Layout(1, 3), 2), url, states)) == [1]
 
 
 def test_each_bad_setting_is_one_clear_error_and_the_job_saves_again(s3_url, s3_server):

@@ -10,7 +10,16 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 
 from unified_ckpt.errors import OptionError
 from unified_ckpt.fragment import Precision
@@ -35,6 +44,12 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _enough(size: ByteSize) -> ByteSize:
+    if size < LEAST_ASYNC_MEMORY:
+        raise ValueError(f"a background save needs at least {LEAST_ASYNC_MEMORY >> 20}MiB ({LEAST_ASYNC_MEMORY} bytes)")
+    return size
+
+
 def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -48,7 +63,7 @@ class Options(BaseModel):
 
     gather_optimizer: Switch = False
     async_save: Switch = False
-    async_memory: Annotated[ByteSize, BeforeValidator(_number), Field(ge=LEAST_ASYNC_MEMORY)] | None = None
+    async_memory: Annotated[ByteSize, BeforeValidator(_number), AfterValidator(_enough)] | None = None
     keep_last: Annotated[Count | None, BeforeValidator(lambda v: None if _word(v) == "all" else v)] = None
     timeout: Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)] = DEFAULT_TIMEOUT
     save_model_weights: Switch = True

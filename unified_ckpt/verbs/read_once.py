@@ -16,9 +16,7 @@ _WORTH_SENDING = 1 << 18
 
 
 def fill(team: Team, source: Source, fragments: list[Fragment], rank: int | None) -> None:
-    # Reads land from other threads, which are not in the caller's stream.
-    for device in {f.data.device for f in fragments if not f.data.is_cpu}:
-        torch.accelerator.synchronize(device)
+    _synchronize(fragments)
     sendable = _sendable(team, source, fragments)
     common = _wanted_by_all(team, source, sendable)
     rest = [fragment for key, fragment in sendable.items() if key not in common]
@@ -28,12 +26,19 @@ def fill(team: Team, source: Source, fragments: list[Fragment], rank: int | None
     mine = by_reader[team.rank] + by_twin[twins.index(team.rank) if twins else 0]
     others = {id(fragment) for fragment in sendable.values()} - set(map(id, mine))
     source.fill([fragment for fragment in fragments if id(fragment) not in others], rank)
+    _synchronize(fragments)
     team.barrier()
     for reader, part in enumerate(by_reader):
         for fragment in part:
             dist.broadcast(_bytes(fragment), reader)
     if twins:
         _pass_round(team, twins, by_twin)
+
+
+def _synchronize(fragments: list[Fragment]) -> None:
+    """Reads land from other threads, which are not in the caller's stream."""
+    for device in {f.data.device for f in fragments if not f.data.is_cpu}:
+        torch.accelerator.synchronize(device)
 
 
 def _sendable(team: Team, source: Source, fragments: list[Fragment]) -> dict[Key, Fragment]:
