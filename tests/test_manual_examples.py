@@ -32,6 +32,7 @@ NOT_RUN = {
     ("README", "pip install ."): "It installs, and starts this suite. test_packaging.py and .ci/run do the same.",
     ("architecture", "TEST_ON_GPUS"): "It needs a GPU.",
     ("format", "unified_manifest.json"): "A listing of files.",
+    ("performance", "benchmarks.live"): "A benchmark, which takes minutes and gigabytes.",
     ("storage", "FSSPEC_S3"): "It needs Amazon's key service.",
     ("storage", "tests.soak"): "It takes many minutes. test_soak.py runs fewer saves.",
     ("trainer", "torchrun"): "It needs 8 GPUs and the reader's script. test_launchers.py runs all three on CPUs.",
