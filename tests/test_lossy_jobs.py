@@ -13,7 +13,7 @@ import unified_ckpt
 from tests.support import models, split_jobs
 from tests.support.engines import OFFLOAD, Layout, Run, adamw, make_engine, resume_run, save_run, train
 from tests.support.faults import on_nodes
-from tests.support.lossy import assert_rounded
+from tests.support.lossy import BOUNDS, assert_rounded
 from tests.support.oracle import assert_same_state, engine_state, torch_state
 from tests.support.plain import train_plain, wrapped
 from tests.support.ranks import error_of, logged, run_ranks
@@ -266,3 +266,35 @@ def test_deepspeeds_own_optimizers_are_known(tmp_path, name, zero, params):
     manifest = json.loads((tmp_path / "global_step3/unified_manifest.json").read_text())
     rows = zip(manifest["tensors"]["slot"], manifest["lossy"]["encoding"])
     assert all(encoding for slot, encoding in rows if slot.startswith("optimizer."))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_lions_first_moment_is_kept_beside_its_unused_second(tmp_path, precision):
+    layout = Layout(2, 2, "bf16", OFFLOAD, {"optimizer": {"type": "Lion", "params": {"lr": 1e-3}}})
+    true = save_run(layout, tmp_path, save={"optimizer_precision": precision}).state
+    found = opened_state(tmp_path)
+    firsts = [key for key in true if key.startswith("exp_avg/")]
+    assert any(true[key].any() for key in firsts) and unified_ckpt.open(tmp_path).lossy
+    for key in firsts:
+        assert (found[key] - true[key]).abs().max() <= BOUNDS[precision][0] * true[key].abs().max(), key
+        assert not true[key.replace("exp_avg", "exp_avg_sq", 1)].any()
+
+
+def test_convert_keeps_two_moments_exact_where_the_files_do_not_show_them_to_be_adams(tmp_path):
+    def work():
+        engine = make_engine(Layout(2, 2), seed=1)
+        train(engine, range(3))
+        del engine.optimizer.param_groups[1]["eps"]  # Lion has none either
+        engine.save_checkpoint(tmp_path / "stock")
+        return engine_state(engine)
+
+    true = run_ranks(2, work)[0]
+    assert "stored exactly" in command("convert", tmp_path / "stock", tmp_path / "small", "--optimizer-precision=int4")
+    found = opened_state(tmp_path / "small")
+    assert_rounded(found, true, "int4")
+    adams, unsure = (group["params"] for group in unified_ckpt.open(tmp_path / "small").param_groups)
+    exact = {
+        key.partition("/")[2] for key in found if key.startswith("exp_avg/") and torch.equal(found[key], true[key])
+    }
+    assert exact >= set(unsure) and not exact >= set(adams)

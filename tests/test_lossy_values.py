@@ -106,17 +106,13 @@ def test_a_first_moment_over_a_second_of_zero_is_dropped(tmp_path, precision):
     assert unified_ckpt.open(tmp_path).optimizer_state["w"]["exp_avg"] == pytest.approx(second, abs=0.005)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_a_first_moment_is_kept_where_nothing_divides_by_the_second(tmp_path, precision):
-    first = torch.linspace(-1, 1, 64)
-    model, optimizer = holding(first, torch.zeros(64))
-    del optimizer.param_groups[0]["eps"]  # as in DeepSpeedCPULion, which would have to be compiled
-    unified_ckpt.save(tmp_path / "saved", model, optimizer, optimizer_precision=precision)
-    unified_ckpt.save(tmp_path / "exact", model, optimizer)
-    command("convert", tmp_path / "exact", tmp_path / "converted", "--optimizer-precision", precision)
-    for name in ("saved", "converted"):
-        found = unified_ckpt.open(tmp_path / name).optimizer_state["w"]["exp_avg"]
-        assert found == pytest.approx(first, abs=0.075 if precision == "int4" else 0.005)
+def test_adams_moments_are_a_pair_whatever_its_groups_hold(tmp_path):
+    job, other = trained(), trained(seed=2)
+    for _, optimizer in (job, other):
+        del optimizer.param_groups[0]["eps"]  # as in the groups that DeepSpeed's Muon has beside Adam's
+    unified_ckpt.save(tmp_path, *job, optimizer_precision="int4")
+    unified_ckpt.load(tmp_path, *other)
+    assert_rounded(torch_state(*other), torch_state(*job), "int4")
 
 
 KNOWN = {

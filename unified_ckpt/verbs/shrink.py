@@ -34,6 +34,7 @@ _KINDS = {
     MOMENT + "momentum_buffer": "signed",
     **dict.fromkeys([SECOND_MOMENT, MOMENT + "max_exp_avg_sq", MOMENT + "square_avg", MOMENT + "sum"], "root"),
 }
+_PAIR = (FIRST_MOMENT, SECOND_MOMENT)
 _SCANNED_AT_ONCE = 1 << 22
 
 
@@ -69,15 +70,14 @@ def choose(
         return {}
     chosen: dict[Key, str] = {}
     unknown = list(optimizer.opaque_names)
-    # A pair drops the first moment where the second is zero, and DeepSpeed's CPU Lion keeps a second that it never
-    # uses. Imported files name no class, but whatever divides by the second moment has an epsilon.
-    divides = all("eps" in group for group in optimizer.groups)
+    divides = _divides(optimizer)
     for name, slots in catalog.slots(MOMENT).items():
         keys = [Key(name, MOMENT + slot) for slot in slots]
         # A rounded second moment could fall under float16's range.
         known = all(k.slot in _KINDS and catalog.tensors[k].dtype in (torch.float32, torch.bfloat16) for k in keys)
-        if known and _KNOWN.fullmatch(optimizer.kind):
-            chosen |= _encodings(catalog, keys, precision, divides)
+        unsure = name not in divides and precision != "bf16" and {Key(name, slot) for slot in _PAIR} <= set(keys)
+        if known and not unsure and _KNOWN.fullmatch(optimizer.kind):
+            chosen |= _encodings(catalog, keys, precision, divides.get(name, False))
         else:
             unknown.append(name)
     extreme = dict.fromkeys(unfit(chosen))
@@ -94,10 +94,21 @@ def choose(
     return chosen
 
 
+def _divides(optimizer: OptimizerInfo) -> dict[str, bool]:
+    """Whether a parameter's update is its first moment over its second, for those of which that is known.
+
+    Neither guess is safe. Stored apart, Adam's moments can blow up the update. Stored as a pair, Lion's first is lost,
+    since DeepSpeed keeps a second of zeros for it.
+    """
+    if optimizer.kind:
+        return dict.fromkeys(optimizer.group_of(), not optimizer.kind.endswith("Lion"))
+    return {name: True for group in optimizer.groups if "eps" in group for name in group["params"]}
+
+
 def _encodings(catalog: Catalog, keys: list[Key], precision: Precision, divides: bool) -> dict[Key, str]:
     if precision == "bf16":
         return {key: precision for key in keys if catalog.tensors[key].dtype != torch.bfloat16}
-    pair = [key for key in keys if key.slot in (FIRST_MOMENT, SECOND_MOMENT)]
+    pair = [key for key in keys if key.slot in _PAIR]
     paired = divides and len(pair) == 2 and catalog.tensors[pair[0]] == catalog.tensors[pair[1]]
     return {key: ("adam" if paired and key in pair else _KINDS[key.slot]) + precision[-1] for key in keys}
 
