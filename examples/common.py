@@ -1,6 +1,8 @@
 """What the examples share: text to train on, and what a machine with no GPU needs."""
 
+import atexit
 import os
+import time
 from pydoc_data.topics import topics
 
 import torch
@@ -12,6 +14,8 @@ if ON_CPU:
 
     # An optional speed-up, which would take minutes to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # gloo's threads free their last tensors late, and abort the process if Python is shutting down by then.
+    atexit.register(time.sleep, 0.2)
 
 
 def python_reference() -> str:

@@ -1,12 +1,15 @@
 """A training script that has never heard of the package. With SFT=1 it trains a LoRA adapter with TRL."""
 
+import atexit
 import os
+import time
 
 import deepspeed
 import torch
 import transformers
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+atexit.register(time.sleep, 0.2)  # gloo's threads can abort the interpreter's shutdown
 
 
 class Stop(transformers.TrainerCallback):
