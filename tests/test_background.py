@@ -340,6 +340,7 @@ def test_saves_in_and_out_of_inference_mode_share_their_buffers(tmp_path):
         assert_same_checkpoint(tmp_path / "blocking", tmp_path / name)
 
 
+@pytest.mark.slow
 def test_exit_waits_for_the_save_and_reports_its_failure(tmp_path):
     script = """
 import sys, time, torch, unified_ckpt

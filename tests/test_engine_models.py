@@ -229,6 +229,7 @@ def test_ulysses_resumes_without_sequence_parallelism_and_back(tmp_path):
     assert run_ranks(2, back)[0] == losses
 
 
+@pytest.mark.slow
 def test_a_resume_under_cpu_offload_needs_only_the_staging_buffers(tmp_path):
     def large():
         return models.llama(hidden_size=1024, intermediate_size=7001)

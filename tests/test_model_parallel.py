@@ -36,19 +36,19 @@ MOE = Hand(layers=1, experts=6)
 
 CASES = {
     "autotp": (llama, Grid(tp=2), [Grid(tp=3), Grid(0, tp=4), Grid(2)]),
-    "autotp-dp": (llama, Grid(2, dp=2, tp=2), [Grid(3, dp=3)]),
-    "autotp-fused": (phi3, Grid(tp=2, tp_config=FUSED), [Grid(tp=4, tp_config=FUSED_3D), Grid()]),
     "dtensor": (llama, Grid(None, tp=2), [Grid(2, dp=3)]),
     "hand": (Hand(), Grid(tp=2), [Grid(2, tp=4), Grid(0)]),
     "pipeline": (Hand(), Grid(pp=2), [Grid(0, pp=3), Grid(pp=1)]),
     # The first stage has no vectors, and so one parameter group fewer than the scheduler needs.
     "pipeline-groups": (Hand(), Grid(0, pp=4), [Grid()]),
-    "pipeline-tp": (Hand(layers=4), Grid(pp=4, method="type:Block"), [Grid(tp=2, pp=2)]),
     "moe": (MOE, Grid(2, dp=2, ep=2), [Grid(dp=3, ep=3), Grid(0, ep=1)]),
     "autoep": (mixtral, Grid(2, dp=3, ep=3), [Grid(3, dp=2, ep=2), Grid()]),
     "autoep-from-none": (mixtral, Grid(None), [Grid(0, dp=2, ep=2)]),
 }
 MORE_CASES = {
+    "autotp-dp": (llama, Grid(2, dp=2, tp=2), [Grid(3, dp=3)]),
+    "autotp-fused": (phi3, Grid(tp=2, tp_config=FUSED), [Grid(tp=4, tp_config=FUSED_3D), Grid()]),
+    "pipeline-tp": (Hand(layers=4), Grid(pp=4, method="type:Block"), [Grid(tp=2, pp=2)]),
     "autotp-tied": (tied_llama, Grid(3, tp=2), [Grid(0)]),
     "dtensor-fsdp": (llama, Grid(None, dp=2, tp=2), [Grid(tp=2)]),
     "autotp-from-none": (llama, Grid(3, dp=2), [Grid(3, dp=2, tp=2), Grid(None, dp=3, tp=2)]),

@@ -83,6 +83,7 @@ def test_a_plain_adamw_continues_from_it(tmp_path, layout, keys, tolerance):
         assert optimizer.state[param]["step"] == 4
 
 
+@pytest.mark.slow
 def test_it_opens_where_this_package_is_not_installed(tmp_path):
     gather_run(Layout(2, 2), tmp_path / "optimizer.pt")
     script = (

@@ -33,7 +33,11 @@ def resuming(backend, folder):
 
 @pytest.mark.parametrize(
     "saved, others",
-    [((2, "ddp"), [(3, "fsdp2")]), ((3, "fsdp2"), [(4, "hsdp"), (1, "ddp")]), ((4, "hsdp"), [(2, "fsdp2")])],
+    [
+        ((2, "ddp"), [(3, "fsdp2")]),
+        pytest.param((3, "fsdp2"), [(4, "hsdp"), (1, "ddp")], marks=pytest.mark.slow),
+        pytest.param((4, "hsdp"), [(2, "fsdp2")], marks=pytest.mark.slow),
+    ],
 )
 def test_any_backend_resumes_on_any_other(tmp_path, saved, others):
     unbroken = run_ranks(saved[0], saving, saved[1], tmp_path)[0]

@@ -214,6 +214,7 @@ def test_push_to_hub_finds_its_files(tmp_path):
     assert_holds(AutoModelForCausalLM.from_pretrained(tmp_path), record.states[3])
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_saved_under_its_plain_names(tmp_path):
     def compiled(trainer):
         assert type(trainer.model_wrapped).__name__ == "OptimizedModule"
