@@ -59,7 +59,7 @@ def test_a_script_that_never_imports_the_package_resumes_on_other_ranks(tmp_path
 
 
 def test_the_demo_with_a_pretrained_model():
-    printed = run(sys.executable, "examples/demo.py", "--model=HuggingFaceTB/SmolLM2-135M-Instruct")
+    printed = run(sys.executable, "examples/demo.py", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--block_size=8")
     print(printed)
     assert "Keeping the global batch of 12" in printed and "exp_avg (49152, 576)" in printed
     assert float(re.search(r"Largest gap: (\S+)", printed)[1]) < 1e-3
