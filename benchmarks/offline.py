@@ -23,7 +23,7 @@ import psutil
 ENVIRONMENT = os.environ | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 OURS = [sys.executable, "-m", "unified_ckpt"]
 IMPORTS = {
-    "ours": "import unified_ckpt.cli, unified_ckpt.commands, unified_ckpt.locate",
+    "ours": "import unified_ckpt.cli.app, unified_ckpt.cli.commands, unified_ckpt.manager.search",
     "deepspeed": "import deepspeed",
 }
 

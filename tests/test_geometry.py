@@ -12,7 +12,7 @@ import unified_ckpt
 from unified_ckpt.format.layout import describe_holdings, plan_layouts
 from unified_ckpt.fragment import Fragment, Key, TensorInfo
 from unified_ckpt.geometry import Box, covers_once, flat_boxes, slabs
-from unified_ckpt.locate import open_source
+from unified_ckpt.manager.search import open_source
 
 
 def index(box):

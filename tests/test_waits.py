@@ -14,7 +14,7 @@ from tests.support.engines import Layout
 from tests.support.faults import advance, resumed_step, save_steps, scheduled_engine, watched_calls
 from tests.support.ranks import error_of, logged, run_ranks
 from unified_ckpt import OptionError, RankError, comm
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 
 
 @pytest.fixture(autouse=True)
@@ -79,11 +79,11 @@ def test_a_slow_writer_does_not_trip_the_process_groups_timeout(tmp_path, slow_r
 
 def test_one_ranks_error_is_raised_on_all_with_its_cause():
     def fail_on_the_last(error):
-        team = Team(20)
-        with team.operation("work"):
-            if team.rank == 2:
+        comm = RankGroup(20)
+        with comm.operation("work"):
+            if comm.rank == 2:
                 raise error
-            team.all_gather(1)
+            comm.all_gather(1)
 
     def work():
         return [error_of(fail_on_the_last, error) for error in (KeyError("x"), OptionError("bad"))]
@@ -107,19 +107,19 @@ def test_messages_that_a_dead_job_left_in_the_store_are_ignored():
     """torchrun keeps its store when it restarts the ranks."""
 
     def work():
-        team = Team(20)
-        with team.operation("work"):
-            team.barrier()
-        if team.rank == 1:
-            team._put("post/1", ("work", 1, None, "stale", b"mark"))
-            team._put("answer", (None, ["stale", "stale"]))
-            team._store.set("ready/1", "mark")
+        comm = RankGroup(20)
+        with comm.operation("work"):
+            comm.barrier()
+        if comm.rank == 1:
+            comm._put("post/1", ("work", 1, None, "stale", b"mark"))
+            comm._put("answer", (None, ["stale", "stale"]))
+            comm._store.set("ready/1", "mark")
         for late in (1, 0):
             comm._own_session.cache_clear()
             dist.barrier()
-            time.sleep(0.2 * (team.rank == late))
-            team = Team(20)
-            with team.operation("work"):
-                yield team.all_gather(team.rank)
+            time.sleep(0.2 * (comm.rank == late))
+            comm = RankGroup(20)
+            with comm.operation("work"):
+                yield comm.all_gather(comm.rank)
 
     assert run_ranks(2, lambda: list(work())) == [[[0, 1], [0, 1]]] * 2

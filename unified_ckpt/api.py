@@ -11,20 +11,20 @@ from unified_ckpt.adapters import job_for
 from unified_ckpt.adapters.splits import Split as Split
 from unified_ckpt.adapters.splits import declare_splits as declare_splits
 from unified_ckpt.checkpoint import Checkpoint
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import OptionError
-from unified_ckpt.importers.onward import prepared
-from unified_ckpt.integrations import seams
-from unified_ckpt.integrations.common import refuse_trainer_options, resume, team_for
+from unified_ckpt.exporters.optimizer_file import Keys
+from unified_ckpt.importers.translation import prepared
+from unified_ckpt.integrations import compatibility
+from unified_ckpt.integrations.common import rank_group_for, refuse_trainer_options, resume
 from unified_ckpt.integrations.patching import Patches
-from unified_ckpt.locate import open_source
+from unified_ckpt.manager.search import open_source
 from unified_ckpt.options import DEFAULT_TIMEOUT, Options
+from unified_ckpt.saving import gather
+from unified_ckpt.saving import save as saving
+from unified_ckpt.saving.save import Contents, Saved, Target
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Location, open_store
-from unified_ckpt.verbs import gather
-from unified_ckpt.verbs import save as saving
-from unified_ckpt.verbs.optimizer_file import Keys
-from unified_ckpt.verbs.save import Contents, Saved, Target
 
 _patches = Patches()
 
@@ -34,7 +34,7 @@ def enable() -> None:
     if _patches:
         return
     try:
-        seams.install(_patches)
+        compatibility.install(_patches)
     except BaseException:
         _patches.undo()
         raise
@@ -58,8 +58,8 @@ def save(
     **options: Any,
 ) -> Saved:
     """Save a plain, DDP or FSDP2 model and its optimizer to the folder `path`. All ranks call."""
-    team = team_for(Options(), options)
-    with team.operation("save"):
+    comm = rank_group_for(Options(), options)
+    with comm.operation("save"):
         chosen = Options().updated(options, "save()")
         refuse_trainer_options(chosen)
         if step is not None and (not isinstance(step, int) or step < 0):
@@ -70,7 +70,7 @@ def save(
         target = Target(*store.parent()) if chosen.keep_last else Target(store)
         states = {} if client_state is None else {"client_state": client_state}
         omit = job.frozen_names() if exclude_frozen_parameters else ()
-        return saving.save(team, job, target, chosen, Contents(states, omit=omit, step=step))
+        return saving.save(comm, job, target, chosen, Contents(states, omit=omit, step=step))
 
 
 def load(
@@ -85,12 +85,12 @@ def load(
     **options: Any,
 ) -> tuple[str, Any]:
     """Load the checkpoint at `path`, or the latest under it, in place. Returns its path and the client state."""
-    team = team_for(Options(), options)
-    with team.operation("load"):
+    comm = rank_group_for(Options(), options)
+    with comm.operation("load"):
         Options().updated(options, "load()")
         resuming = load_optimizer_states and job_for(model, optimizer).param_groups() is not None
         request = Request(optimizer=load_optimizer_states, rng=resuming, strict=strict)
-        loaded = resume(team, lambda: job_for(model, optimizer, scheduler, scaler), path, None, request)
+        loaded = resume(comm, lambda: job_for(model, optimizer, scheduler, scaler), path, None, request)
     return loaded.path, loaded.client_state
 
 
@@ -108,9 +108,9 @@ def gather_optimizer(
     `keys="index"` gives torch's integer keys, `masters=True` adds the fp32 weights, and a name that ends in
     `.safetensors` gives that format.
     """
-    team = Team(Options().updated({"timeout": timeout}, "gather_optimizer()").timeout)
-    with team.operation("gather_optimizer"):
-        return gather.gather_optimizer(team, job_for(model, optimizer), file, keys=keys, masters=masters)
+    comm = RankGroup(Options().updated({"timeout": timeout}, "gather_optimizer()").timeout)
+    with comm.operation("gather_optimizer"):
+        return gather.gather_optimizer(comm, job_for(model, optimizer), file, keys=keys, masters=masters)
 
 
 def open(

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from unified_ckpt.exporters.optimizer_file import refuse_cut_state, state_by_name
 from unified_ckpt.fragment import Key
 from unified_ckpt.source import Source
-from unified_ckpt.verbs.optimizer_file import refuse_cut_state, state_by_name
 
 T = TypeVar("T")
 

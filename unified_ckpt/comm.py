@@ -33,7 +33,7 @@ Failure = tuple[str, str]  # the name of an error class, and its message
 _SESSION = "session"
 
 
-class Team:
+class RankGroup:
     """All ranks of the job, or this process alone. Messages are plain data: what `marshal` takes."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT, *, alone: bool = False) -> None:
@@ -251,7 +251,7 @@ class Team:
         return marshal.loads(zlib.decompress(b"".join([first[4:], *rest])))
 
 
-class BackgroundTeam(Team):
+class BackgroundRankGroup(RankGroup):
     """The same ranks, for a thread that works beside training. It shares no key or process group with it."""
 
     def __init__(self, timeout: float) -> None:

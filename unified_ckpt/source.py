@@ -17,7 +17,7 @@ Progress = Callable[[int], None]
 
 
 class Source(ABC):
-    """A checkpoint in any format. If it was opened by a team, all ranks call its methods together."""
+    """A checkpoint in any format. If it was opened by a rank group, all ranks call its methods together."""
 
     path: str
     format: str

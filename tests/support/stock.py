@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.engines import Run, make_engine, train
 from tests.support.oracle import engine_state
 from tests.support.ranks import run_ranks
-from unified_ckpt.cli import app
+from unified_ckpt.cli.app import app
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

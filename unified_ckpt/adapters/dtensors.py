@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from unified_ckpt.adapters.cuts import Cut, Spans, local
+from unified_ckpt.adapters.sharding import Cut, Spans, local
 from unified_ckpt.errors import UnsupportedError
 
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
 from unified_ckpt.adapters import rng, schedule
-from unified_ckpt.adapters.cuts import Cut, Run, Stepped, local
 from unified_ckpt.adapters.optimizer_capture import capture_optimizer, cut_name, names_of
 from unified_ckpt.adapters.optimizer_restore import OptimizerRestore
+from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run, local
 from unified_ckpt.errors import JobStateError, UnsupportedError, log, some
 from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, OptimizerInfo, Role, TensorInfo
 from unified_ckpt.source import Match
@@ -55,7 +55,7 @@ class Job(ABC):
         """None if the job has no optimizer."""
 
     @abstractmethod
-    def find_stepped(self) -> list[Stepped]: ...
+    def find_flat_params(self) -> list[FlatParameter]: ...
 
     @abstractmethod
     def small_state(self) -> dict[str, Any]: ...
@@ -93,17 +93,20 @@ class Job(ABC):
         def hook(*_: Any) -> None:
             wait()
 
-        optimizers = {id(unit.optimizer): unit.optimizer for unit in self.units}
+        optimizers = {id(flat_param.optimizer): flat_param.optimizer for flat_param in self.flat_params}
         return [optimizer.register_step_pre_hook(hook) for optimizer in optimizers.values()]
 
     def steps_alone_change_state(self) -> bool:
         # Others may not: Muon can update in the backward pass, and schedule-free optimizers do in `eval()`.
         known = all(
-            type(unit.optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops.")) for unit in self.units
+            type(flat_param.optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops."))
+            for flat_param in self.flat_params
         )
         # A step that is replayed from a CUDA graph runs no hook, so nothing could make it wait.
-        graphed = any(group.get("capturable") for unit in self.units for group in unit.optimizer.param_groups)
-        return known and not graphed and all(type(unit) is Stepped for unit in self.units)
+        graphed = any(
+            group.get("capturable") for flat_param in self.flat_params for group in flat_param.optimizer.param_groups
+        )
+        return known and not graphed and all(type(flat_param) is FlatParameter for flat_param in self.flat_params)
 
     def check_between_steps(self) -> None:
         check_whole(self.module)
@@ -139,11 +142,11 @@ class Job(ABC):
         return cuts
 
     @cached_property
-    def units(self) -> list[Stepped]:
-        units = self.find_stepped()
-        for optimizer in {id(unit.optimizer): unit.optimizer for unit in units}.values():
+    def flat_params(self) -> list[FlatParameter]:
+        flat_params = self.find_flat_params()
+        for optimizer in {id(flat_param.optimizer): flat_param.optimizer for flat_param in flat_params}.values():
             kinds.refuse_wrapper(optimizer)
-        return units
+        return flat_params
 
     def cut_of(self, param: torch.Tensor) -> Cut:
         if id(param) not in self.cuts:
@@ -155,7 +158,7 @@ class Job(ABC):
         return self.cuts[id(param)]
 
     def describe(self) -> Catalog:
-        masters = {id(param): unit.master.dtype for unit in self.units for param in unit.params}
+        masters = {id(param): flat_param.master.dtype for flat_param in self.flat_params for param in flat_param.params}
         catalog, seen = Catalog(step=self.step(), layout=self.layout()), set()
         for name, tensor in self.named:
             cut = self.cuts[id(tensor)]
@@ -185,7 +188,7 @@ class Job(ABC):
         capture.states = {f"extra/{name}": module.get_extra_state() for name, module in self.with_extra_state()}
         capture.states |= self.small_state() | rng.capture(self.device, self.accelerators()[1:])
         if optimizer and self.param_groups() is not None:
-            capture_optimizer(self.units, self.cuts, capture)
+            capture_optimizer(self.flat_params, self.cuts, capture)
             self._report_trained_padding()
         if optimizer and self.scheduler is not None:
             examples = self.group_examples()
@@ -198,9 +201,11 @@ class Job(ABC):
     def _report_trained_padding(self) -> None:
         trained = [
             run.cut.names[0]
-            for unit in self.units
-            for run in unit.runs
-            if run.cut.padded and "exp_avg" in unit.state and any(map(torch.any, run.padding(unit.state["exp_avg"])))
+            for flat_param in self.flat_params
+            for run in flat_param.runs
+            if run.cut.padded
+            and "exp_avg" in flat_param.state
+            and any(map(torch.any, run.padding(flat_param.state["exp_avg"])))
         ]
         if trained:
             log.warning(
@@ -215,12 +220,12 @@ class Job(ABC):
 
     def check_optimizer(self, gathered: bool) -> None:
         """Refuse now what would otherwise show only once the optimizer has state."""
-        for unit in self.units:
-            kind = kinds.kind_of(unit.optimizer)
-            sharded = type(unit.master.data) is not torch.Tensor
+        for flat_param in self.flat_params:
+            kind = kinds.kind_of(flat_param.optimizer)
+            sharded = type(flat_param.master.data) is not torch.Tensor
             if kind.startswith("torchao.") or (kinds.is_opaque(kind) and sharded):
                 raise UnsupportedError(f"{kind} keeps state in tensor subclasses that cannot be stored.")
-            if gathered and kinds.is_opaque(kind) and [cut_name(unit)] != names_of(unit, self.cuts):
+            if gathered and kinds.is_opaque(kind) and [cut_name(flat_param)] != names_of(flat_param, self.cuts):
                 raise UnsupportedError(f"{kind} keeps state for each shard, so gather_optimizer has no whole to write.")
 
     def plan_restore(self, match: Match) -> JobRestore:
@@ -232,10 +237,12 @@ class Job(ABC):
 
     def _weight_runs(self, names: Collection[str]) -> Iterator[tuple[Run, torch.Tensor]]:
         done: set[int] = set()
-        for unit in self.units:
-            if unit.master is not unit.params[0]:
-                done.update(map(id, unit.params))
-                yield from ((run, unit.master) for run in unit.runs if any(name in names for name in run.cut.names))
+        for flat_param in self.flat_params:
+            if flat_param.master is not flat_param.params[0]:
+                done.update(map(id, flat_param.params))
+                yield from (
+                    (run, flat_param.master) for run in flat_param.runs if any(name in names for name in run.cut.names)
+                )
         for name, tensor in self.named:
             if id(tensor) not in done and any(part in names for part in self.cuts[id(tensor)].names):
                 done.add(id(tensor))
@@ -253,12 +260,15 @@ class Job(ABC):
 
     def group_names(self) -> list[list[str]]:
         groups: dict[int, list[str]] = {}
-        for unit in self.units:
-            groups.setdefault(id(unit.group), []).extend(names_of(unit, self.cuts))
+        for flat_param in self.flat_params:
+            groups.setdefault(id(flat_param.group), []).extend(names_of(flat_param, self.cuts))
         return list(groups.values())
 
     def group_examples(self) -> list[str | None]:
-        examples = {id(unit.group): self.cuts[id(unit.params[0])].names[0] for unit in reversed(self.units)}
+        examples = {
+            id(flat_param.group): self.cuts[id(flat_param.params[0])].names[0]
+            for flat_param in reversed(self.flat_params)
+        }
         return [examples.get(id(group)) for group in self.param_groups() or []]
 
 
@@ -290,7 +300,7 @@ class JobRestore:
                     "It holds no optimizer state. To start the optimizer afresh, pass load_optimizer_states=False."
                 )
             else:
-                self._optimizer = OptimizerRestore(job.units, job.cuts, self._saved, match)
+                self._optimizer = OptimizerRestore(job.flat_params, job.cuts, self._saved, match)
                 self.problems += self._optimizer.problems
                 misfits += self._optimizer.misfits
         # A fresh optimizer may as well have a fresh schedule, where none was saved.

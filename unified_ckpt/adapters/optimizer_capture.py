@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
-from unified_ckpt.adapters.cuts import Cut, Stepped
+from unified_ckpt.adapters.sharding import Cut, FlatParameter
 from unified_ckpt.errors import UnsupportedError, some
 from unified_ckpt.fragment import MOMENT, OPAQUE, Capture, Fragment, Key, OptimizerInfo, TensorInfo
 from unified_ckpt.geometry import Box
@@ -17,54 +17,56 @@ from unified_ckpt.geometry import Box
 Cuts = Mapping[int, Cut]  # by the id of the module's tensor
 
 
-def names_of(unit: Stepped, cuts: Cuts) -> list[str]:
-    return list(dict.fromkeys(name for param in unit.params for name in cuts[id(param)].names))
+def names_of(flat_param: FlatParameter, cuts: Cuts) -> list[str]:
+    return list(dict.fromkeys(name for param in flat_param.params for name in cuts[id(param)].names))
 
 
-def cut_name(unit: Stepped) -> str:
+def cut_name(flat_param: FlatParameter) -> str:
     """Equal in two jobs only if this tensor holds the same elements in the same places."""
-    if len(unit.runs) == 1 and unit.runs[0].cut == Cut.whole(unit.runs[0].cut.names[0], unit.master.shape):
-        run = unit.runs[0]
+    if len(flat_param.runs) == 1 and flat_param.runs[0].cut == Cut.whole(
+        flat_param.runs[0].cut.names[0], flat_param.master.shape
+    ):
+        run = flat_param.runs[0]
         if (run.start, run.stop) == (0, run.cut.numel):
             return run.cut.names[0]
-    places = [(run.cut, run.start, run.stop, run.offset) for run in unit.runs]
-    return "cut-" + xxhash.xxh3_64_hexdigest(repr((tuple(unit.master.shape), places)).encode())
+    places = [(run.cut, run.start, run.stop, run.offset) for run in flat_param.runs]
+    return "cut-" + xxhash.xxh3_64_hexdigest(repr((tuple(flat_param.master.shape), places)).encode())
 
 
-def capture_optimizer(units: Sequence[Stepped], cuts: Cuts, capture: Capture) -> None:
-    info = capture.optimizer = OptimizerInfo(kinds.kind_of(units[0].optimizer) if units else "")
+def capture_optimizer(flat_params: Sequence[FlatParameter], cuts: Cuts, capture: Capture) -> None:
+    info = capture.optimizer = OptimizerInfo(kinds.kind_of(flat_params[0].optimizer) if flat_params else "")
     groups: dict[int, dict[str, Any]] = {}
     group_steps: dict[int, int] = {}
-    for unit in units:
-        if kinds.counts_once_a_group(unit.optimizer) and "step" in unit.state:
-            group_steps[id(unit.group)] = max(group_steps.get(id(unit.group), 0), unit.state["step"])
-    for unit in units:
-        names = names_of(unit, cuts)
-        settings = {key: value for key, value in unit.group.items() if key not in ("params", "param_names")}
-        groups.setdefault(id(unit.group), {**settings, "params": []})["params"] += names
-        state = {slot: value for slot, value in unit.state.items() if value is not None}
-        elementwise = {slot: value for slot, value in state.items() if _is_elementwise(unit, slot, value)}
+    for flat_param in flat_params:
+        if kinds.counts_once_a_group(flat_param.optimizer) and "step" in flat_param.state:
+            group_steps[id(flat_param.group)] = max(group_steps.get(id(flat_param.group), 0), flat_param.state["step"])
+    for flat_param in flat_params:
+        names = names_of(flat_param, cuts)
+        settings = {key: value for key, value in flat_param.group.items() if key not in ("params", "param_names")}
+        groups.setdefault(id(flat_param.group), {**settings, "params": []})["params"] += names
+        state = {slot: value for slot, value in flat_param.state.items() if value is not None}
+        elementwise = {slot: value for slot, value in state.items() if _is_elementwise(flat_param, slot, value)}
         scalars = {slot: value for slot, value in state.items() if slot not in elementwise}
         if state and (kinds.is_opaque(info.kind) or not all(map(_is_scalar, scalars.values()))):
-            _capture_opaque(unit, names, state, capture, info)
+            _capture_opaque(flat_param, names, state, capture, info)
             continue
         if "step" in scalars:
-            scalars["step"] = group_steps.get(id(unit.group), scalars["step"])
+            scalars["step"] = group_steps.get(id(flat_param.group), scalars["step"])
         if scalars:
             info.scalars |= dict.fromkeys(names, scalars)
         for slot, tensor in elementwise.items():
-            for part in (part for param in unit.params for part in cuts[id(param)].parts):
+            for part in (part for param in flat_param.params for part in cuts[id(param)].parts):
                 capture.catalog.tensors[Key(part.name, MOMENT + slot)] = TensorInfo(part.shape, tensor.dtype)
-            capture.fragments += unit.fragments(tensor, MOMENT + slot, slot)
+            capture.fragments += flat_param.fragments(tensor, MOMENT + slot, slot)
     # Several tensors may be parts of one name.
-    for unit in units[:1]:
-        entries: Mapping[Any, Any] = unit.optimizer.state
+    for flat_param in flat_params[:1]:
+        entries: Mapping[Any, Any] = flat_param.optimizer.state
         info.shared = {key: value for key, value in entries.items() if isinstance(key, str)}
     info.groups = [group | {"params": list(dict.fromkeys(group["params"]))} for group in groups.values()]
 
 
-def _is_elementwise(unit: Stepped, slot: str, value: Any) -> bool:
-    shape = (unit.shelves[slot].numel,) if slot in unit.shelves else unit.master.shape
+def _is_elementwise(flat_param: FlatParameter, slot: str, value: Any) -> bool:
+    shape = (flat_param.state_layouts[slot].numel,) if slot in flat_param.state_layouts else flat_param.master.shape
     return slot != "step" and isinstance(value, torch.Tensor) and value.shape == shape
 
 
@@ -73,12 +75,12 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _capture_opaque(
-    unit: Stepped, names: list[str], state: dict[str, Any], capture: Capture, info: OptimizerInfo
+    flat_param: FlatParameter, names: list[str], state: dict[str, Any], capture: Capture, info: OptimizerInfo
 ) -> None:
     info.opaque_names |= {name: sorted(state) for name in names}
-    if not unit.runs:
+    if not flat_param.runs:
         return
-    cut = cut_name(unit)
+    cut = cut_name(flat_param)
     values = info.opaque_values[cut] = {}
     for slot, value in state.items():
         if not isinstance(value, torch.Tensor) or value.numel() == 1:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
-from unified_ckpt.adapters.cuts import Stepped, local
 from unified_ckpt.adapters.optimizer_capture import Cuts, cut_name, names_of
+from unified_ckpt.adapters.sharding import FlatParameter, local
 from unified_ckpt.errors import some
 from unified_ckpt.fragment import MOMENT, OPAQUE, Fragment, Key, OptimizerInfo
 from unified_ckpt.geometry import Box
@@ -21,7 +21,7 @@ _SCHEDULE_SETTINGS = ("initial_lr", "max_lr", "min_lr")
 
 @dataclass
 class _Plan:
-    unit: Stepped
+    flat_param: FlatParameter
     scalars: dict[str, Any] = field(default_factory=dict)
     # For each kind of elementwise state, the key of one stored tensor of that kind.
     moments: dict[str, Key] = field(default_factory=dict)
@@ -29,32 +29,35 @@ class _Plan:
 
 
 class OptimizerRestore:
-    def __init__(self, units: Sequence[Stepped], cuts: Cuts, saved: OptimizerInfo, match: Match) -> None:
+    def __init__(self, flat_params: Sequence[FlatParameter], cuts: Cuts, saved: OptimizerInfo, match: Match) -> None:
         self.saved, self.match, self.catalog = saved, match, match.source.catalog
         # Fatal whatever the request, and fatal only if it is strict.
         self.problems: list[str] = []
         self.misfits: list[str] = []
         self._moments, self._opaque = self.catalog.slots(MOMENT), self.catalog.slots(OPAQUE)
         self._group_of = saved.group_of()
-        self._kind = kinds.kind_of(units[0].optimizer) if units else saved.kind
+        self._kind = kinds.kind_of(flat_params[0].optimizer) if flat_params else saved.kind
         self._same_kind = self._kind == saved.kind
         self._check_kind()
-        self._check_trained(units, cuts)
+        self._check_trained(flat_params, cuts)
         members: dict[int, list[str]] = {}
         self._plans = []
-        for unit in units:
-            names = [match.names[name] for name in names_of(unit, cuts) if name in match.names]
-            members.setdefault(id(unit.group), []).extend(names)
-            self._plans.append(self._plan(unit, names))
-        first_units = {id(unit.group): unit for unit in reversed(units)}
-        self._settings = [(unit.group, self._settings_for(unit, members[key])) for key, unit in first_units.items()]
+        for flat_param in flat_params:
+            names = [match.names[name] for name in names_of(flat_param, cuts) if name in match.names]
+            members.setdefault(id(flat_param.group), []).extend(names)
+            self._plans.append(self._plan(flat_param, names))
+        first_flat_params = {id(flat_param.group): flat_param for flat_param in reversed(flat_params)}
+        self._settings = [
+            (flat_param.group, self._settings_for(flat_param, members[key]))
+            for key, flat_param in first_flat_params.items()
+        ]
 
     def begin(self) -> list[Fragment]:
         return [fragment for plan in self._plans for fragment in self._make_room(plan)]
 
     def finish(self) -> None:
         for plan in self._plans[:1]:
-            state: dict[Any, Any] = plan.unit.optimizer.state
+            state: dict[Any, Any] = plan.flat_param.optimizer.state
             for name in [key for key in state if isinstance(key, str)]:
                 del state[name]
             state.update(self.saved.shared)
@@ -78,9 +81,9 @@ class OptimizerRestore:
         elif slots and not self._same_kind and not kinds.NEEDED_STATE.get(kinds.family(live), set()) <= slots:
             self.problems.append(f"{live} cannot continue from the saved state, which is {some(sorted(slots))}.")
 
-    def _check_trained(self, units: Sequence[Stepped], cuts: Cuts) -> None:
+    def _check_trained(self, flat_params: Sequence[FlatParameter], cuts: Cuts) -> None:
         names = self.match.names
-        stepped = {id(param): param for unit in units for param in unit.params}
+        stepped = {id(param): param for flat_param in flat_params for param in flat_param.params}
         trained = [n for key, param in stepped.items() if param.requires_grad for n in cuts[key].names if n in names]
         if new := [name for name in trained if names[name] not in self._group_of]:
             self.misfits.append(f"{some(new)}: trained now, but not in the saved optimizer")
@@ -91,13 +94,13 @@ class OptimizerRestore:
         if untied := [name for name in trained if names[name] != name and names[name] in names]:
             self.misfits.append(f"{some(untied)}: saved as tied to {some(names[n] for n in untied)}, but not tied now")
 
-    def _plan(self, unit: Stepped, names: list[str]) -> _Plan:
-        plan, saved = _Plan(unit), self.saved
+    def _plan(self, flat_param: FlatParameter, names: list[str]) -> _Plan:
+        plan, saved = _Plan(flat_param), self.saved
         if opaque := [name for name in names if name in saved.opaque_names]:
-            cut = cut_name(unit)
+            cut = cut_name(flat_param)
             if (cut := self.match.names.get(cut, cut)) in saved.opaque_values:
                 plan.opaque_cut = cut
-            elif unit.runs:
+            elif flat_param.runs:
                 self.problems.append(
                     f"{saved.kind} keeps {some(saved.opaque_names[opaque[0]])} in a form that depends on how "
                     f"parameters are cut, and {some(opaque)} are cut differently now. Resume on the saved layout "
@@ -128,11 +131,13 @@ class OptimizerRestore:
             return {"step": group["step"], **scalars}
         return scalars
 
-    def _settings_for(self, unit: Stepped, names: list[str]) -> dict[str, Any]:
+    def _settings_for(self, flat_param: FlatParameter, names: list[str]) -> dict[str, Any]:
         examples = {self._group_of[name]: name for name in reversed(names) if name in self._group_of}
         if not examples:
             return {}
-        options = {name: self._transferable(unit, self.saved.groups[n], name) for n, name in sorted(examples.items())}
+        options = {
+            name: self._transferable(flat_param, self.saved.groups[n], name) for n, name in sorted(examples.items())
+        }
         (first, settings), *others = options.items()
         for name, other in others:
             if differing := [
@@ -142,51 +147,51 @@ class OptimizerRestore:
                     f"{first} and {name} were saved with different {some(differing)}, but here they share one "
                     "parameter group (strict=False takes the first's)"
                 )
-        if not self._same_kind and kinds.is_third_party(unit.optimizer):
+        if not self._same_kind and kinds.is_third_party(flat_param.optimizer):
             steps = [int(scalars["step"]) for name in names if "step" in (scalars := self._scalars(name))]
             settings |= {"step": max(steps)} if steps else {}
-        elif "step" in unit.group:
+        elif "step" in flat_param.group:
             settings.setdefault("step", 0)
         return settings
 
-    def _transferable(self, unit: Stepped, saved: dict[str, Any], name: str) -> dict[str, Any]:
-        if saved.get("use_muon", unit.group.get("use_muon")) != unit.group.get("use_muon"):
+    def _transferable(self, flat_param: FlatParameter, saved: dict[str, Any], name: str) -> dict[str, Any]:
+        if saved.get("use_muon", flat_param.group.get("use_muon")) != flat_param.group.get("use_muon"):
             self.problems.append(f"{name} is stepped by Muon in one job and by Adam in the other.")
         if self._same_kind:
             return {key: value for key, value in saved.items() if key not in kinds.LOCAL_SETTINGS}
         for key in ("amsgrad", "maximize"):
             if saved.get(key) and not self._kind.startswith("torch.optim."):
                 self.problems.append(f"The saved optimizer used {key}, which {self._kind} does not apply.")
-        shared = {*unit.group, *_SCHEDULE_SETTINGS} - kinds.LOCAL_SETTINGS - {"step"}
+        shared = {*flat_param.group, *_SCHEDULE_SETTINGS} - kinds.LOCAL_SETTINGS - {"step"}
         return {key: value for key, value in saved.items() if key in shared}
 
     def _make_room(self, plan: _Plan) -> Iterator[Fragment]:
         """Give the tensor the saved state's form. A dummy step would do that too, but it moves the weights."""
-        unit, master = plan.unit, plan.unit.master
-        state = unit.state
+        flat_param, master = plan.flat_param, plan.flat_param.master
+        state = flat_param.state
         old = dict(state)
         state.clear()
         for slot, tensor in old.items():
             # Its owner may hold another reference to it.
-            if slot in unit.shelves and slot not in plan.moments:
+            if slot in flat_param.state_layouts and slot not in plan.moments:
                 tensor.zero_()
         for slot, value in plan.scalars.items():
             if slot == "step":
-                state[slot] = kinds.step_for(unit.optimizer, unit.group, master, value, self._same_kind)
+                state[slot] = kinds.step_for(flat_param.optimizer, flat_param.group, master, value, self._same_kind)
             else:
-                state[slot] = self._placed(unit, slot, value)
+                state[slot] = self._placed(flat_param, slot, value)
         for slot, example in plan.moments.items():
-            if slot in unit.shelves and not unit.shelves[slot].numel:
+            if slot in flat_param.state_layouts and not flat_param.state_layouts[slot].numel:
                 continue
             tensor = state[slot] = (
-                old[slot] if isinstance(old.get(slot), torch.Tensor) else self._new(unit, slot, example)
+                old[slot] if isinstance(old.get(slot), torch.Tensor) else self._new(flat_param, slot, example)
             )
-            fragments = [self._renamed(fragment) for fragment in unit.fragments(tensor, MOMENT + slot, slot)]
+            fragments = [self._renamed(fragment) for fragment in flat_param.fragments(tensor, MOMENT + slot, slot)]
             stored = [f for f in fragments if f is not None and f.key in self.catalog.tensors]
             _zero_the_rest(local(tensor), stored)
             yield from stored
         if plan.opaque_cut is not None:
-            state |= {s: self._placed(unit, s, v) for s, v in self.saved.opaque_values[plan.opaque_cut].items()}
+            state |= {s: self._placed(flat_param, s, v) for s, v in self.saved.opaque_values[plan.opaque_cut].items()}
             for slot in self._opaque.get(plan.opaque_cut, []):
                 key = Key(plan.opaque_cut, OPAQUE + slot)
                 shape, dtype = self.catalog.tensors[key][:2]
@@ -194,28 +199,30 @@ class OptimizerRestore:
                 fits = isinstance(kept, torch.Tensor) and (kept.shape, kept.dtype) == (shape, dtype)
                 state[slot] = kept if fits else torch.empty(shape, dtype=dtype, device=master.device)
                 yield Fragment(key, Box.whole(shape), state[slot].detach())
-        unit.set_state(state)
+        flat_param.set_state(state)
 
     def _renamed(self, fragment: Fragment) -> Fragment | None:
         name = self.match.names.get(fragment.key.name)
         return None if name is None else replace(fragment, key=Key(name, fragment.key.slot))
 
-    def _new(self, unit: Stepped, slot: str, example: Key) -> torch.Tensor:
-        if shelf := unit.shelves.get(slot):
-            return torch.empty(shelf.numel, dtype=shelf.dtype, device=unit.master.device)
+    def _new(self, flat_param: FlatParameter, slot: str, example: Key) -> torch.Tensor:
+        if state_layout := flat_param.state_layouts.get(slot):
+            return torch.empty(state_layout.numel, dtype=state_layout.dtype, device=flat_param.master.device)
         dtype = self.catalog.tensors[example].dtype
-        as_saved = self._same_kind and self.catalog.tensors[Key(example.name)].dtype == unit.master.dtype
-        if dtype.is_floating_point and not (as_saved and kinds.is_third_party(unit.optimizer)):
-            dtype = kinds.state_dtype(unit.optimizer, unit.master)
-        return unit.new_moment(slot, dtype)
+        as_saved = self._same_kind and self.catalog.tensors[Key(example.name)].dtype == flat_param.master.dtype
+        if dtype.is_floating_point and not (as_saved and kinds.is_third_party(flat_param.optimizer)):
+            dtype = kinds.state_dtype(flat_param.optimizer, flat_param.master)
+        return flat_param.new_moment(slot, dtype)
 
     @staticmethod
-    def _placed(unit: Stepped, slot: str, value: Any) -> Any:
+    def _placed(flat_param: FlatParameter, slot: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        on_host = slot in ("step", "mu_product") and not (unit.group.get("capturable") or unit.group.get("fused"))
+        on_host = slot in ("step", "mu_product") and not (
+            flat_param.group.get("capturable") or flat_param.group.get("fused")
+        )
         # Optimizers change these in place, so each tensor needs its own.
-        return value.to("cpu" if on_host else unit.master.device, copy=True)
+        return value.to("cpu" if on_host else flat_param.master.device, copy=True)
 
 
 def _plain(value: Any) -> Any:

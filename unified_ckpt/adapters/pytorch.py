@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from unified_ckpt.adapters import dtensors, splits
-from unified_ckpt.adapters.cuts import Cut, Run, Stepped
 from unified_ckpt.adapters.job import Job, check_whole
 from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
+from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run
 from unified_ckpt.errors import OptionError, UnsupportedError
 from unified_ckpt.source import Match
 
@@ -83,9 +83,9 @@ class TorchJob(Job):
     def param_groups(self) -> list[dict[str, Any]] | None:
         return None if self.optimizer is None else self.optimizer.param_groups
 
-    def find_stepped(self) -> list[Stepped]:
+    def find_flat_params(self) -> list[FlatParameter]:
         return [
-            Stepped(param, self.optimizer, group, [param], [Run.whole(self.cut_of(param))])
+            FlatParameter(param, self.optimizer, group, [param], [Run.whole(self.cut_of(param))])
             for group in self.param_groups() or []
             for param in group["params"]
         ]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.adapters.cuts import Cut, Part
 from unified_ckpt.adapters.job import plain_name
+from unified_ckpt.adapters.sharding import Cut, Part
 from unified_ckpt.errors import OptionError, UnsupportedError, some
 from unified_ckpt.geometry import Box, Shape
 

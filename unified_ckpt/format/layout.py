@@ -15,7 +15,7 @@ from unified_ckpt.geometry import Box, Shape, covers_once
 
 # One rank's holdings, as plain data. The names are alike on many ranks and travel once; only the cuts differ.
 Names = list[tuple[str, str, int]]  # name, slot, index into the cuts
-Cuts = list[list[tuple[Shape, Shape]]]
+BoxLists = list[list[tuple[Shape, Shape]]]
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Layout:
         return boxes
 
 
-def describe_holdings(held: Iterable[tuple[Key, Box]], tensors: Mapping[Key, TensorInfo]) -> tuple[Names, Cuts]:
+def describe_holdings(held: Iterable[tuple[Key, Box]], tensors: Mapping[Key, TensorInfo]) -> tuple[Names, BoxLists]:
     boxes: dict[Key, list[Box]] = {}
     for key, box in held:
         boxes.setdefault(key, []).append(box)
@@ -75,7 +75,7 @@ def describe_holdings(held: Iterable[tuple[Key, Box]], tensors: Mapping[Key, Ten
 
 
 def plan_layouts(
-    tensors: Mapping[Key, TensorInfo], names: Sequence[Names], names_of_rank: Sequence[int], cuts: Sequence[Cuts]
+    tensors: Mapping[Key, TensorInfo], names: Sequence[Names], names_of_rank: Sequence[int], cuts: Sequence[BoxLists]
 ) -> tuple[list[Layout], list[int]]:
     """Give every element one writer, spreading replicas over their holders.
 

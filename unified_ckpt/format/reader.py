@@ -15,7 +15,7 @@ from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import encoded, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index
-from unified_ckpt.format.relay import Relay, Scouts
+from unified_ckpt.format.relay import FolderViews, Relay
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
 from unified_ckpt.fragment import STATE, Fragment, Key
 from unified_ckpt.geometry import Box, Shape
@@ -26,7 +26,7 @@ from unified_ckpt.storage import Store
 class UnifiedSource(Source):
     format = "unified"
 
-    def __init__(self, store: Store, manifest: Manifest, scouts: Scouts) -> None:
+    def __init__(self, store: Store, manifest: Manifest, folder_views: FolderViews) -> None:
         self.store, self.manifest, self.path = store, manifest, store.location
         self.catalog, self._layouts = manifest.contents(store.path(MANIFEST))
         self._encodings = manifest.encodings()
@@ -34,7 +34,7 @@ class UnifiedSource(Source):
         self._names = set(map(str, keys))
         self.varies = {keys[number] for number in manifest.varies}
         sizes = {rank_file(rank): file.size for rank, file in enumerate(manifest.files)}
-        self._relay = Relay(scouts, store.child(data_folder(manifest.id)), sizes)
+        self._relay = Relay(folder_views, store.child(data_folder(manifest.id)), sizes)
         self._indexes: dict[int, dict[str, Entry]] = {}
 
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
@@ -85,9 +85,9 @@ class UnifiedSource(Source):
             )
 
     def verify_data(self, progress: Progress | None = None) -> None:
-        """Check all that a resume could read. Each rank of the team takes its share of the files."""
+        """Check all that a resume could read. Each rank of the rank group takes its share of the files."""
         relay = self._relay
-        mine = [n for n in range(len(self.manifest.files)) if relay.reader_of(rank_file(n), n) == relay.team.rank]
+        mine = [n for n in range(len(self.manifest.files)) if relay.reader_of(rank_file(n), n) == relay.comm.rank]
         self._open_indexes(mine)
         for key, layout in self._layouts.items():
             for writer in set(layout.ranks).intersection(mine):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from unified_ckpt.comm import Team
-from unified_ckpt.importers import dcp, folder, internlm, megatron, stock, trainer, universal
-from unified_ckpt.importers.base import Imported
-from unified_ckpt.importers.files import understood
+from unified_ckpt.comm import RankGroup
+from unified_ckpt.importers.deepspeed import internlm, megatron, stock, universal
+from unified_ckpt.importers.huggingface import dcp, folder, trainer
+from unified_ckpt.importers.toolkit.base import Imported
+from unified_ckpt.importers.toolkit.files import understood
 from unified_ckpt.storage import Store
 
-Importer = Callable[[Store, Team, dict[str, Any]], Imported]
+Importer = Callable[[Store, RankGroup, dict[str, Any]], Imported]
 # Each format's module has `recognises(names)` and `read(source, names)`. The first that recognises a folder reads it.
 FORMATS: dict[str, Any] = {
     "universal": universal,
@@ -27,8 +28,8 @@ def importer_for(names: Collection[str]) -> Importer | None:
     return next((partial(_read, format, names) for format in FORMATS if FORMATS[format].recognises(names)), None)
 
 
-def _read(format: str, names: Collection[str], store: Store, team: Team, facts: dict[str, Any]) -> Imported:
-    source = Imported(store, format, team, facts)
+def _read(format: str, names: Collection[str], store: Store, comm: RankGroup, facts: dict[str, Any]) -> Imported:
+    source = Imported(store, format, comm, facts)
     with understood(store.location):
         FORMATS[format].read(source, names)
         trainer.add_state(source)

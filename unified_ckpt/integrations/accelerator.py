@@ -13,21 +13,22 @@ from accelerate.scheduler import AcceleratedScheduler
 
 from unified_ckpt.adapters import is_engine, job_for
 from unified_ckpt.adapters.job import Job
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchError, OptionError, UnsupportedError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.integrations import accelerated_schedule, engine
 from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options
-from unified_ckpt.integrations.patching import Patches, Stock
-from unified_ckpt.locate import Locator
+from unified_ckpt.integrations.patching import Original, Patches
+from unified_ckpt.loading.load import load
+from unified_ckpt.manager import retention
+from unified_ckpt.manager.search import Locator
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
+from unified_ckpt.saving import background
+from unified_ckpt.saving.save import Contents, Target, save
 from unified_ckpt.source import Match, Request, Source
 from unified_ckpt.storage import Store, open_store
-from unified_ckpt.verbs import background, retention
-from unified_ckpt.verbs.load import load
-from unified_ckpt.verbs.save import Contents, Target, save
 
-SEAMS = [
+REQUIRED_NAMES = [
     (
         "0",
         "accelerate.accelerator:Accelerator",
@@ -62,22 +63,22 @@ def _options(accelerator: Any) -> Options | None:
     return switched(getattr(accelerator, "_unified_switch", None), FLAG, configured)
 
 
-def _construct(stock: Stock, accelerator: Any, *args: Any, unified_checkpoint: Any = None, **kwargs: Any) -> None:
+def _construct(original: Original, accelerator: Any, *args: Any, unified_checkpoint: Any = None, **kwargs: Any) -> None:
     switched(unified_checkpoint, FLAG)
-    stock(accelerator, *args, **kwargs)
+    original(accelerator, *args, **kwargs)
     accelerator._unified_switch = unified_checkpoint
 
 
-def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def _prepare(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     known = len(accelerator._optimizers)
-    prepared = stock(accelerator, *args, **kwargs)
+    prepared = original(accelerator, *args, **kwargs)
     trains = len(accelerator._optimizers) > known and accelerator._models and not engine.managed.get()
     if trains and (options := _options(accelerator)):
-        team = Team(options.timeout)
-        with team.operation("Accelerator.prepare"):
+        comm = RankGroup(options.timeout)
+        with comm.operation("Accelerator.prepare"):
             refuse_trainer_options(options)
             for part in _parts(accelerator, complete=False):
-                check_at_start(team, part.job, options, part.job.frozen_names(), {})
+                check_at_start(comm, part.job, options, part.job.frozen_names(), {})
     return prepared
 
 
@@ -122,27 +123,27 @@ def _stateful_loaders(accelerator: Any) -> list[Any]:
     return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
 
 
-def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if (options := _options(accelerator)) is None:
-        return stock(accelerator, output_dir, *args, **kwargs)
-    team, project = Team(options.timeout), accelerator.project_configuration
-    with team.operation("save_state"):
+        return original(accelerator, output_dir, *args, **kwargs)
+    comm, project = RankGroup(options.timeout), accelerator.project_configuration
+    with comm.operation("save_state"):
         if not accelerator.sync_gradients:
             raise JobStateError(
                 "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
             )
-        target = _target(accelerator, team, output_dir, options)
+        target = _target(accelerator, comm, output_dir, options)
         if project.automatic_checkpoint_naming:
             options = options.updated({"keep_last": project.total_limit or options.keep_last})
         parts = _parts(accelerator)
         if options.keep_last and parts[1:]:
             root = target.root.anchored()
-            target.then = lambda team, keeper: _remove_further_models(root, len(parts)) if keeper else None
+            target.then = lambda comm, disk_leader: _remove_further_models(root, len(parts)) if disk_leader else None
         background.settle()
         for hook in accelerator._save_model_state_pre_hook.values():
             os.makedirs(target.folder.location, exist_ok=True)
             hook(accelerator._models, [{} for _ in parts], target.folder.location)
-        token = team.broadcast(secrets.token_hex(8))
+        token = comm.broadcast(secrets.token_hex(8))
         shared = {
             "accelerate": {"iteration": project.iteration + 1, "models": len(parts)},
             "registered": [thing.state_dict() for thing in accelerator._custom_objects],
@@ -154,7 +155,7 @@ def _save_state(stock: Stock, accelerator: Any, output_dir: Any = None, *args: A
             states = {"part": {"token": token, **schedule}}
             omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
             place = Target(target.folder.child(f"model_{number}")) if number else target
-            save(team, part.job, place, options, Contents(states if number else states | shared, omit=omit))
+            save(comm, part.job, place, options, Contents(states if number else states | shared, omit=omit))
     project.iteration += 1
     return target.folder.location
 
@@ -170,32 +171,32 @@ def _remove_further_models(root: Store, count: int) -> None:
                 folder.tidy()
 
 
-def _target(accelerator: Any, team: Team, output_dir: Any, options: Options) -> Target:
+def _target(accelerator: Any, comm: RankGroup, output_dir: Any, options: Options) -> Target:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         store = open_store(output_dir)
         return Target(*store.parent()) if options.keep_last else Target(store)
-    locator = Locator(team, os.path.join(accelerator.project_dir, "checkpoints"))
+    locator = Locator(comm, os.path.join(accelerator.project_dir, "checkpoints"))
     target = Target(locator.root, f"checkpoint_{accelerator.save_iteration}")
     if MANIFEST in locator.entries(target.folder):
         raise OptionError(f"{target.folder.location} exists. Resume with load_state, or set a later iteration.")
     return target
 
 
-def _load_state(stock: Stock, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     location = input_dir
     if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
         location = os.path.join(accelerator.project_dir, "checkpoints")
-    team = Team((_options(accelerator) or Options()).timeout)
-    with team.operation("load_state"):
-        if location is not None and (locator := Locator(team, location)).holds_unified(None):
+    comm = RankGroup((_options(accelerator) or Options()).timeout)
+    with comm.operation("load_state"):
+        if location is not None and (locator := Locator(comm, location)).holds_unified(None):
             strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
             optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
             request = engine.request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
-            return locator.use_first(None, lambda source: _load_all(accelerator, team, source, request))
-    return stock(accelerator, input_dir, *args, **kwargs)
+            return locator.use_first(None, lambda source: _load_all(accelerator, comm, source, request))
+    return original(accelerator, input_dir, *args, **kwargs)
 
 
-def _load_all(accelerator: Any, team: Team, source: Source, request: Request) -> None:
+def _load_all(accelerator: Any, comm: RankGroup, source: Source, request: Request) -> None:
     parts, states = _parts(accelerator), source.states()
     saved = states.get("accelerate", {"models": 1})
     counts = (saved["models"], len(states.get("registered", [])))
@@ -204,22 +205,22 @@ def _load_all(accelerator: Any, team: Team, source: Source, request: Request) ->
             f"{source.path} holds {counts[0]} models and {counts[1]} registered objects. "
             f"This accelerator has {len(parts)} and {len(accelerator._custom_objects)}."
         )
-    sources = [source, *(Locator(team, f"{source.path}/model_{n}").newest() for n in range(1, len(parts)))]
+    sources = [source, *(Locator(comm, f"{source.path}/model_{n}").newest() for n in range(1, len(parts)))]
     for other in sources[1:]:
         if other.states()["part"]["token"] != states["part"]["token"]:
             raise CorruptCheckpointError(f"{other.path} is from another save than {source.path}.")
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(list(accelerator._models), source.path)
     for part, stored in reversed(list(zip(parts, sources))):
-        match = load(team, part.job, stored, request).match
+        match = load(comm, part.job, stored, request).match
         if request.scheduler and part.job.scheduler is not None:
             then, batch = match.states.get("part", {}), _global_batch(accelerator)
             if warning := accelerated_schedule.carry_on(part.job.scheduler, part.ticks, batch, then):
-                team.warn(warning)
-    _restore_the_rest(accelerator, team, match)
+                comm.warn(warning)
+    _restore_the_rest(accelerator, comm, match)
 
 
-def _restore_the_rest(accelerator: Any, team: Team, match: Match) -> None:
+def _restore_the_rest(accelerator: Any, comm: RankGroup, match: Match) -> None:
     saved = match.states.get("accelerate", {})
     accelerator.step = 0  # a save is between optimizer steps, and accumulation may have changed
     accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
@@ -227,7 +228,7 @@ def _restore_the_rest(accelerator: Any, team: Team, match: Match) -> None:
         thing.load_state_dict(state)
     loaders = _stateful_loaders(accelerator)
     if loaders and not match.same_ranks:
-        team.warn("A stateful data loader's position holds only on the ranks that saved it, so it starts afresh.")
+        comm.warn("A stateful data loader's position holds only on the ranks that saved it, so it starts afresh.")
         return
     for loader, state in zip(loaders, match.states.get("loaders", [])):
         loader.load_state_dict(state)

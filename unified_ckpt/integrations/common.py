@@ -8,24 +8,24 @@ from typing import Any
 import torch
 
 from unified_ckpt.adapters.job import Job
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import OptionError
 from unified_ckpt.fragment import Catalog
-from unified_ckpt.locate import Locator
+from unified_ckpt.loading.load import Loaded, load
+from unified_ckpt.manager.search import Locator
 from unified_ckpt.options import Options
+from unified_ckpt.planning.replicas import refuse_far
+from unified_ckpt.planning.save_plan import plan_save
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Location
-from unified_ckpt.verbs.load import Loaded, load
-from unified_ckpt.verbs.replicas import refuse_far
-from unified_ckpt.verbs.share import agree
 
 
-def team_for(options: Options, overrides: Mapping[str, Any]) -> Team:
-    """A team to raise errors through, even if the overrides turn out to be bad on this rank alone."""
+def rank_group_for(options: Options, overrides: Mapping[str, Any]) -> RankGroup:
+    """A rank group to raise errors through, even if the overrides turn out to be bad on this rank alone."""
     try:
-        return Team(options.updated({k: v for k, v in overrides.items() if k == "timeout"}).timeout)
+        return RankGroup(options.updated({k: v for k, v in overrides.items() if k == "timeout"}).timeout)
     except OptionError:
-        return Team(options.timeout)
+        return RankGroup(options.timeout)
 
 
 def refuse_trainer_options(options: Options) -> None:
@@ -33,17 +33,21 @@ def refuse_trainer_options(options: Options) -> None:
         raise OptionError("'remote_dir' is an option of Trainer. Here, give the URL as the folder to save in.")
 
 
-def check_at_start(team: Team, job: Job, options: Options, omit: Collection[str], states: Mapping[str, Any]) -> Catalog:
+def check_at_start(
+    comm: RankGroup, job: Job, options: Options, omit: Collection[str], states: Mapping[str, Any]
+) -> Catalog:
     """Do all of a save but the writing, so that a job that cannot be saved fails before it has trained."""
     with torch.no_grad():
         job.check_optimizer(options.gather_optimizer)
         capture = job.capture(omit=omit)
         capture.states.update(states)
-        share = agree(team, capture)
-    refuse_far(share.gaps)
-    return share.catalog
+        plan = plan_save(comm, capture)
+    refuse_far(plan.gaps)
+    return plan.catalog
 
 
-def resume(team: Team, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request) -> Loaded:
+def resume(
+    comm: RankGroup, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request
+) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
-    return Locator(team, location).use_first(tag, lambda source: load(team, make_job(), source, request))
+    return Locator(comm, location).use_first(tag, lambda source: load(comm, make_job(), source, request))

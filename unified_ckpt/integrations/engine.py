@@ -11,19 +11,19 @@ from deepspeed import DeepSpeedEngine
 
 from unified_ckpt.adapters.deepspeed import WATCHERS, EngineJob
 from unified_ckpt.adapters.job import check_whole
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
-from unified_ckpt.importers import stock as stock_files
+from unified_ckpt.exporters.optimizer_file import refuse_cut_state
+from unified_ckpt.importers.deepspeed import stock as stock_files
 from unified_ckpt.integrations import stock_loader
-from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options, resume, team_for
+from unified_ckpt.integrations.common import check_at_start, rank_group_for, refuse_trainer_options, resume
 from unified_ckpt.integrations.patching import Patches
-from unified_ckpt.locate import Locator
+from unified_ckpt.loading.load import load
+from unified_ckpt.manager.search import Locator
 from unified_ckpt.options import Options, from_deepspeed_config
+from unified_ckpt.saving.save import Contents, Saved, Target, save
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, open_store
-from unified_ckpt.verbs.load import load
-from unified_ckpt.verbs.optimizer_file import refuse_cut_state
-from unified_ckpt.verbs.save import Contents, Saved, Target, save
 
 # Set while Trainer builds its engine, which it then checks and saves by itself.
 managed: ContextVar[bool] = ContextVar("managed", default=False)
@@ -56,8 +56,8 @@ def save_unified(
 ) -> Saved:
     """Save to `save_dir/tag`, which is `global_step<N>` by default. All ranks call."""
     defaults = configured(engine) or Options()
-    team = team_for(defaults, options)
-    with team.operation("save_unified"):
+    comm = rank_group_for(defaults, options)
+    with comm.operation("save_unified"):
         chosen = defaults.updated(options, "save_unified()")
         refuse_trainer_options(chosen)
         job = EngineJob(engine)
@@ -65,7 +65,7 @@ def save_unified(
         target = Target(open_store(save_dir), name, move_latest=save_latest, pinned=not save_latest)
         states = {} if client_state is None else {"client_state": client_state}
         return save(
-            team, job, target, chosen, Contents(states, omit=job.frozen_names() if exclude_frozen_parameters else ())
+            comm, job, target, chosen, Contents(states, omit=job.frozen_names() if exclude_frozen_parameters else ())
         )
 
 
@@ -83,13 +83,13 @@ def load_unified(
 ) -> tuple[str, Any]:
     """Load the latest checkpoint in `load_dir`, or `tag`, on any layout. Returns its path and the client state."""
     defaults = configured(engine) or Options()
-    team = team_for(defaults, options)
-    with team.operation("load_unified"):
+    comm = rank_group_for(defaults, options)
+    with comm.operation("load_unified"):
         defaults.updated(options, "load_unified()")
         request = request_for(
             load_optimizer_states, load_lr_scheduler_states, load_module_only, strict and load_module_strict
         )
-        loaded = resume(team, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
+        loaded = resume(comm, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
     return loaded.path, loaded.client_state
 
 
@@ -99,37 +99,37 @@ def request_for(optimizer: bool, scheduler: bool, module_only: bool, strict: boo
 
 
 def _initializer(cls: type) -> Callable[..., None]:
-    def initialize(stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        stock(engine, *args, **kwargs)
+    def initialize(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
         # A subclass is whole only after its own constructor.
         outermost = next(base for base in type(engine).__mro__ if hasattr(vars(base).get("__init__"), "__wrapped__"))
         if outermost is cls and not managed.get() and (options := configured(engine)) is not None:
-            team = Team(options.timeout)
-            with team.operation("deepspeed.initialize"):
+            comm = RankGroup(options.timeout)
+            with comm.operation("deepspeed.initialize"):
                 job = EngineJob(engine)
                 # Whether frozen weights will be saved is not known until the call.
-                check_at_start(team, job, options, job.frozen_names(), {})
+                check_at_start(comm, job, options, job.frozen_names(), {})
 
     return initialize
 
 
-def _save_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     if configured(engine) is None:
         check_whole(engine.module)
-        return stock(engine, *args, **kwargs)
+        return original(engine, *args, **kwargs)
     save_unified(engine, *args, **kwargs)
     return True
 
 
-def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(stock).bind(engine, *args, **kwargs)
+def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(engine, *args, **kwargs)
     call.apply_defaults()
     given = call.arguments
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
     request = request_for(*(given[flag] for flag in flags))
     tag = None if given["tag"] is None else str(given["tag"])
     options = configured(engine)
-    team = Team((options or Options()).timeout)
+    comm = RankGroup((options or Options()).timeout)
 
     def use(source: Source) -> tuple[str, Any]:
         if given["custom_load_fn"] is not None:
@@ -138,14 +138,14 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
             refuse_cut_state(source.optimizer)
         if served and source.lacks_optimizer and not engine.zero_optimization():
             raise UnsupportedError(source.lacks_optimizer)
-        loaded = load(team, EngineJob(engine), source, request)
+        loaded = load(comm, EngineJob(engine), source, request)
         return loaded.path, loaded.client_state
 
-    with team.operation("load_checkpoint"):
-        locator = Locator(team, given["load_dir"])
+    with comm.operation("load_checkpoint"):
+        locator = Locator(comm, given["load_dir"])
         ours, served = locator.holds_unified(tag), False
         if not ours and given["custom_load_fn"] is None and (folder := locator.meant(tag)):
-            served = team.broadcast(team.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
+            served = comm.broadcast(comm.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
             # With the flag on, we read all the stock checkpoints that every rank can see.
             wanted = options is not None and not engine.use_node_local_storage()
             ours = not served or (wanted and stock_files.recognises(locator.entries(folder)))
@@ -153,9 +153,9 @@ def _load_checkpoint(stock: Callable[..., Any], engine: Any, *args: Any, **kwarg
             if ours:
                 return locator.use_first(tag, use)
         except CheckpointNotFoundError as error:
-            team.warn(str(error))
+            comm.warn(str(error))
             return None, None
         except UnsupportedError:
             if not served:
                 raise
-    return stock(engine, *args, **kwargs)
+    return original(engine, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from unified_ckpt.errors import UnsupportedError
 
-Stock = Callable[..., Any]
+Original = Callable[..., Any]
 _ABSENT = object()
 
 
@@ -30,13 +30,13 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls through `wrapper`, which gets the stock function first."""
-        stock = getattr(owner, name, None)
-        if stock is None:
+        original = getattr(owner, name, None)
+        if original is None:
             raise UnsupportedError(f"{owner.__name__} has no {name} in the installed release, which is not supported.")
 
-        @functools.wraps(stock)
+        @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(stock, *args, **kwargs)
+            return wrapper(original, *args, **kwargs)
 
         self.set(owner, name, patched)
 

@@ -7,9 +7,10 @@ from typing import Any
 from unified_ckpt.adapters.deepspeed import EngineJob
 from unified_ckpt.errors import CheckpointError
 from unified_ckpt.format.manifest import LATEST
-from unified_ckpt.importers import FORMATS, stock
-from unified_ckpt.importers.files import File, read_torch
-from unified_ckpt.importers.pickles import fields
+from unified_ckpt.importers import FORMATS
+from unified_ckpt.importers.deepspeed import stock
+from unified_ckpt.importers.toolkit.files import File, read_torch
+from unified_ckpt.importers.toolkit.pickles import fields
 from unified_ckpt.source import Request
 from unified_ckpt.storage import LocalStore, Store
 

@@ -97,12 +97,12 @@ class S3(Service):
         return self.fs.call_s3(request, Bucket=self.bucket, **fields)
 
     def list(self, prefix: str) -> Iterator[tuple[str, int | None]]:
-        onward: dict[str, str] | None = {}
-        while onward is not None:
-            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **onward)
+        next_page: dict[str, str] | None = {}
+        while next_page is not None:
+            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **next_page)
             yield from ((folder["Prefix"], None) for folder in page.get("CommonPrefixes", []))
             yield from ((file["Key"], file["Size"]) for file in page.get("Contents", []))
-            onward = {"ContinuationToken": page["NextContinuationToken"]} if page.get("IsTruncated") else None
+            next_page = {"ContinuationToken": page["NextContinuationToken"]} if page.get("IsTruncated") else None
 
     def size(self, key: str) -> int:
         return self._call("head_object", Key=key)["ContentLength"]
@@ -162,12 +162,12 @@ class CloudStorage(Service):
 
     def list(self, prefix: str) -> Iterator[tuple[str, int | None]]:
         # gcsfs's `ls` raises the same for an empty folder as for a missing bucket.
-        onward: dict[str, str] | None = {}
-        while onward is not None:
-            page = self.fs.call("GET", "b/{}/o", self.bucket, json_out=True, prefix=prefix, delimiter="/", **onward)
+        next_page: dict[str, str] | None = {}
+        while next_page is not None:
+            page = self.fs.call("GET", "b/{}/o", self.bucket, json_out=True, prefix=prefix, delimiter="/", **next_page)
             yield from ((folder, None) for folder in page.get("prefixes", []))
             yield from ((file["name"], int(file["size"])) for file in page.get("items", []))
-            onward = {"pageToken": page["nextPageToken"]} if page.get("nextPageToken") else None
+            next_page = {"pageToken": page["nextPageToken"]} if page.get("nextPageToken") else None
 
     def size(self, key: str) -> int:
         return int(self.fs.call("GET", "b/{}/o/{}", self.bucket, key, json_out=True)["size"])

@@ -9,11 +9,11 @@ import torch
 from deepspeed import get_accelerator
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
-from unified_ckpt.adapters.cuts import Cut, Run, Stepped
 from unified_ckpt.adapters.deepspeed import nvme, pipeline, progress, releases, stage0, zero3, zero12
 from unified_ckpt.adapters.deepspeed.experts import Experts
 from unified_ckpt.adapters.deepspeed.tensor_parallel import TensorParallel
 from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run
 from unified_ckpt.errors import JobStateError, UnsupportedError
 from unified_ckpt.source import Match
 
@@ -68,8 +68,8 @@ class EngineJob(Job):
         optimizer = self.wrapper.optimizer
         return None if optimizer is None else optimizer.param_groups
 
-    def find_stepped(self) -> list[Stepped]:
-        return [unit for unit in self.wrapper.stepped(self.cut_of) if unit.params]
+    def find_flat_params(self) -> list[FlatParameter]:
+        return [flat_param for flat_param in self.wrapper.flat_params(self.cut_of) if flat_param.params]
 
     @cached_property
     def named(self) -> list[tuple[str, torch.Tensor]]:

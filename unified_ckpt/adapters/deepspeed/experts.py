@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 
-from unified_ckpt.adapters.cuts import Cut, Part
 from unified_ckpt.adapters.deepspeed.releases import AutoEPLayer
 from unified_ckpt.adapters.job import plain_name
+from unified_ckpt.adapters.sharding import Cut, Part
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape
 
@@ -24,10 +24,12 @@ class _Replaced(NamedTuple):
     expert_shapes: dict[str, Shape]
 
 
-def _remember(stock: Callable[..., None], layer: Any, spec: Any, source_module: Any, *args: Any, **kwargs: Any) -> None:
+def _remember(
+    original: Callable[..., None], layer: Any, spec: Any, source_module: Any, *args: Any, **kwargs: Any
+) -> None:
     experts = getattr(source_module, spec.experts_name).named_parameters()
     shapes = {name: tuple(getattr(param, "ds_shape", param.shape)) for name, param in experts}
-    stock(layer, spec, source_module, *args, **kwargs)
+    original(layer, spec, source_module, *args, **kwargs)
     layer._unified_replaced = _Replaced(spec, shapes)
 
 

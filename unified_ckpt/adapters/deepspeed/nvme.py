@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
-from unified_ckpt.adapters.cuts import Stepped
+from unified_ckpt.adapters.sharding import FlatParameter
 from unified_ckpt.errors import StorageError, UnsupportedError
 
 _TRIM_SECONDS = 0.01
@@ -78,7 +78,7 @@ def drop_buffers(module: torch.nn.Module) -> None:
         param.nvme_swapper.remove_partition_and_release_buffers([param])
 
 
-class Swapped(Stepped):
+class Swapped(FlatParameter):
     """A sub group whose master and moments are in files. The optimizer holds empty tensors in their place."""
 
     def __init__(self, swapper: Any, stub: Any, optimizer: Any, group: dict[str, Any], params: list[Any]) -> None:

@@ -19,14 +19,14 @@ _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 _SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
 
 
-def _backward(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _backward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     setattr(engine, _ACCUMULATING, True)
-    return stock(engine, *args, **kwargs)
+    return original(engine, *args, **kwargs)
 
 
-def _take_step(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _take_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     check_whole(engine.module)
-    result = stock(engine, *args, **kwargs)
+    result = original(engine, *args, **kwargs)
     setattr(engine, _ACCUMULATING, False)
     return result
 

@@ -26,7 +26,7 @@ _OFFLOAD_SETS = "_offload_accumulated_param_ids _offload_partition_only_param_id
 
 # From which release on, on what, and the names. The functions below do without a later name where it is absent, so
 # this table is what tells an old release from a new one that has renamed it.
-SEAMS = [
+REQUIRED_NAMES = [
     (
         "0",
         _ENGINE,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unified_ckpt.adapters.cuts import Cut, Run, Stepped, window_runs
+from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run, window_runs
 
 CutOf = Callable[[torch.Tensor], Cut]
 
@@ -23,7 +23,7 @@ class Wrapper:
     def optimizer(self) -> Any:
         return None
 
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         return iter(())
 
     def begin_load(self) -> None:
@@ -38,10 +38,10 @@ class Bare(Wrapper):
     def optimizer(self) -> Any:
         return self.wrapper
 
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         for group in self.optimizer.param_groups:
             for param in group["params"]:
-                yield Stepped(param, self.optimizer, group, [param], [Run.whole(cut_of(param))])
+                yield FlatParameter(param, self.optimizer, group, [param], [Run.whole(cut_of(param))])
 
 
 class WithMasters(Wrapper):
@@ -55,22 +55,22 @@ class WithMasters(Wrapper):
 
 
 class Unfused(WithMasters):
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         for group, params, masters in zip(
             self.optimizer.param_groups, self.wrapper.fp16_groups, self.wrapper.fp32_groups
         ):
             for param, master in zip(params, masters):
-                yield Stepped(
+                yield FlatParameter(
                     master, self.optimizer, group, [param], [Run.whole(cut_of(param), working=param.detach())]
                 )
 
 
 class Fused(WithMasters):
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         wrapper = self.wrapper
         for group, params, master in zip(self.optimizer.param_groups, wrapper.fp16_groups, wrapper.fp32_groups_flat):
             runs = window_runs([cut_of(param) for param in params], end_to_end(params), params, 0, master.numel())
-            yield Stepped(master, self.optimizer, group, params, runs)
+            yield FlatParameter(master, self.optimizer, group, params, runs)
 
 
 def end_to_end(params: list[torch.Tensor]) -> list[int]:

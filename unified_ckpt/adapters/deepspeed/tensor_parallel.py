@@ -9,8 +9,8 @@ import torch
 from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model_parallel_world_size
 
 from unified_ckpt.adapters import splits
-from unified_ckpt.adapters.cuts import Cut, Part
 from unified_ckpt.adapters.deepspeed import releases
+from unified_ckpt.adapters.sharding import Cut, Part
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape, strided_boxes
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.adapters.cuts import Run, Shelf, Stepped, window_runs
 from unified_ckpt.adapters.deepspeed import releases
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, end_to_end
+from unified_ckpt.adapters.sharding import FlatParameter, Run, StateLayout, window_runs
 
 
 class _Group(NamedTuple):
@@ -27,20 +27,20 @@ class _EvenlyCut(WithMasters):
     @abstractmethod
     def groups(self) -> Iterator[_Group]: ...
 
-    def muon_shelf(self, unit: Stepped) -> Shelf:
-        return Shelf(unit.runs, unit.master.numel(), unit.master.dtype)
+    def muon_layout(self, flat_param: FlatParameter) -> StateLayout:
+        return StateLayout(flat_param.runs, flat_param.master.numel(), flat_param.master.dtype)
 
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         for group, settings, ranks in zip(
             self.groups(), self.optimizer.param_groups, self.wrapper.real_dp_process_group
         ):
             size = group.master.numel()
             cuts = [cut_of(param) for param in group.in_flat_order]
             runs = window_runs(cuts, group.offsets, group.in_flat_order, dist.get_rank(ranks) * size, size)
-            unit = Stepped(group.master, self.optimizer, settings, group.params, runs)
+            flat_param = FlatParameter(group.master, self.optimizer, settings, group.params, runs)
             if settings.get("use_muon"):
-                unit.shelves["momentum_buffer"] = self.muon_shelf(unit)
-            yield unit
+                flat_param.state_layouts["momentum_buffer"] = self.muon_layout(flat_param)
+            yield flat_param
 
     def finish_load(self) -> None:
         # Not `update_lp_params`: it would overwrite weights that were saved apart from their masters.
@@ -66,15 +66,15 @@ class Stage12(_EvenlyCut):
         lists = w.round_robin_bit16_groups, offsets, w.single_partition_of_fp32_groups
         return map(_Group, w.bit16_groups, *lists, w.bit16_groups_flat)
 
-    def muon_shelf(self, unit: Stepped) -> Shelf:
+    def muon_layout(self, flat_param: FlatParameter) -> StateLayout:
         if self.wrapper.cpu_offload:
-            return super().muon_shelf(unit)
+            return super().muon_layout(flat_param)
         # Muon works on whole matrices, so a rank keeps all the momentum of each one that it has a part of.
         runs, used = [], 0
-        for run in unit.runs:
+        for run in flat_param.runs:
             runs.append(Run.whole(run.cut, used))
             used += run.cut.numel
-        return Shelf(runs, used, self.wrapper.gradient_accumulation_dtype)
+        return StateLayout(runs, used, self.wrapper.gradient_accumulation_dtype)
 
     def begin_load(self) -> None:
         super().begin_load()

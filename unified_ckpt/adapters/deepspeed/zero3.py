@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from unified_ckpt.adapters.cuts import Cut, Run, Shelf, Stepped
 from unified_ckpt.adapters.deepspeed import nvme, releases
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, Wrapper
+from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run, StateLayout
 
 
 def is_sharded(param: Any) -> bool:
@@ -29,15 +29,15 @@ def _drop_secondary_copies(engine: Any) -> None:
 
 
 class Stage3(WithMasters):
-    def stepped(self, cut_of: CutOf) -> Iterator[Stepped]:
+    def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         w = self.wrapper
         for number, (params, master) in enumerate(zip(w.fp16_groups, w.fp32_partitioned_groups_flat)):
             group = self.optimizer.param_groups[w.sub_group_to_group_id[number]]
             if w._swappable_optimizer_subgroup(number):
-                unit: Stepped = nvme.Swapped(w.optimizer_swapper, master, self.optimizer, group, params)
+                flat_param: FlatParameter = nvme.Swapped(w.optimizer_swapper, master, self.optimizer, group, params)
             else:
-                unit = Stepped(master, releases.sub_group_optimizer(w, number), group, params, [])
-            master, runs, offset = unit.master, unit.runs, 0
+                flat_param = FlatParameter(master, releases.sub_group_optimizer(w, number), group, params, [])
+            master, runs, offset = flat_param.master, flat_param.runs, 0
             for param in params:
                 run = shard_run(param, cut_of(param), offset)
                 if run.start < run.stop:
@@ -48,8 +48,10 @@ class Stage3(WithMasters):
                     runs.append(run)
                 offset += param.partition_numel()
             if group.get("use_muon"):
-                unit.shelves["momentum_buffer"] = Shelf(runs, master.numel(), w.communication_data_type)
-            yield unit
+                flat_param.state_layouts["momentum_buffer"] = StateLayout(
+                    runs, master.numel(), w.communication_data_type
+                )
+            yield flat_param
 
     def begin_load(self) -> None:
         super().begin_load()

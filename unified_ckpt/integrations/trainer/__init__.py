@@ -2,7 +2,7 @@
 
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer import arguments, hooks, releases
-from unified_ckpt.integrations.trainer.releases import SEAMS as SEAMS
+from unified_ckpt.integrations.trainer.releases import REQUIRED_NAMES as REQUIRED_NAMES
 
 
 def install(patches: Patches) -> None:

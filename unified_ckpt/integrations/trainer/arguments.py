@@ -71,15 +71,15 @@ def _with_fields(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=sorted([*listed, *added], key=lambda parameter: parameter.kind))
 
 
-def _construct(stock: Callable[..., None], args: Any, /, *positional: Any, **keywords: Any) -> None:
+def _construct(original: Callable[..., None], args: Any, /, *positional: Any, **keywords: Any) -> None:
     for name in _TYPES.keys() & keywords.keys():
         setattr(args, name, keywords.pop(name))
-    stock(args, *positional, **keywords)
+    original(args, *positional, **keywords)
 
 
-def _validate(stock: Callable[..., None], args: Any) -> None:
+def _validate(original: Callable[..., None], args: Any) -> None:
     args.unified_checkpoint = parse_switch(args.unified_checkpoint, FLAG)
     if args.unified_checkpoint_config is not None:
         args.unified_checkpoint_config = parse_mapping(args.unified_checkpoint_config, CONFIG)
         Options().updated(args.unified_checkpoint_config, CONFIG)
-    stock(args)
+    original(args)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from unified_ckpt.integrations.trainer.course import Batch
+from unified_ckpt.integrations.trainer.position import Batch
 
 _DEEPSPEED_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
 

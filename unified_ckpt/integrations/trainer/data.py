@@ -10,10 +10,10 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, SeedableRandomSampler, skip_first_batches
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from unified_ckpt.integrations.trainer.course import Course, deal
+from unified_ckpt.integrations.trainer.position import DataPosition, deal
 
 
-class Feed:
+class LoaderInfo:
     """What can be told about a prepared training loader."""
 
     def __init__(self, loader: Any, batch_size: int) -> None:
@@ -52,32 +52,34 @@ class Feed:
         """Whether persistent workers are running from an earlier epoch."""
         return getattr(getattr(self.loader, "base_dataloader", self.loader), "_iterator", None) is not None
 
-    def dealt(self, course: Course, order_rng: torch.Tensor) -> Any:
-        """A loader over the rest of the course's epoch."""
+    def dealt(self, position: DataPosition, order_rng: torch.Tensor) -> Any:
+        """A loader over the rest of the position's epoch."""
         loader = skip_first_batches(self.loader, 0)
         rank, ranks = (0, 1) if self.shard is None else (self.shard.process_index, self.shard.num_processes)
-        loader.batch_sampler.batch_sampler = _Dealt(self.sampler, course, order_rng, rank, ranks)
+        loader.batch_sampler.batch_sampler = _Dealt(self.sampler, position, order_rng, rank, ranks)
         return loader
 
 
 class _Dealt:
-    def __init__(self, sampler: Any, course: Course, order_rng: torch.Tensor, rank: int, ranks: int) -> None:
-        self.sampler, self.course, self.order_rng, self.rank, self.ranks = sampler, course, order_rng, rank, ranks
-        self.batch_size, self.num_processes = course.batch.round // ranks, ranks
+    def __init__(self, sampler: Any, position: DataPosition, order_rng: torch.Tensor, rank: int, ranks: int) -> None:
+        self.sampler, self.position, self.order_rng, self.rank, self.ranks = sampler, position, order_rng, rank, ranks
+        self.batch_size, self.num_processes = position.batch.round // ranks, ranks
 
     def __len__(self) -> int:
-        return -(-self.course.samples_left(self.course.samples) // self.course.batch.round)
+        return -(-self.position.samples_left(self.position.samples) // self.position.batch.round)
 
     def __iter__(self) -> Iterator[list[int]]:
-        course = self.course
+        position = self.position
         # Some samplers shuffle with the global generator, right after the loader has drawn its workers' seed.
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self.order_rng)
             draw_worker_seed()
             order = list(self.sampler)
-        end = course.samples + course.samples_left(course.samples)
-        for start in range(course.samples, end, course.batch.total):
-            for places in deal(min(course.batch.total, end - start), course.batch, self.ranks)[self.rank :: self.ranks]:
+        end = position.samples + position.samples_left(position.samples)
+        for start in range(position.samples, end, position.batch.total):
+            for places in deal(min(position.batch.total, end - start), position.batch, self.ranks)[
+                self.rank :: self.ranks
+            ]:
                 yield [order[(start + place) % len(order)] for place in places]
 
 

@@ -8,14 +8,14 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, MismatchError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.locate import Locator
+from unified_ckpt.manager import retention
+from unified_ckpt.manager.search import Locator
 from unified_ckpt.source import Source
 from unified_ckpt.storage import LocalStore, Location, Store
-from unified_ckpt.verbs import retention
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -29,18 +29,18 @@ def _step(name: str) -> int:
     return int(name.removeprefix("checkpoint-"))
 
 
-def holds_unified(team: Team, location: Location) -> bool:
+def holds_unified(comm: RankGroup, location: Location) -> bool:
     """Whether a checkpoint's folder, or the last one in a run's folder, is in our format, whole or not."""
-    locator = Locator(team, location)
+    locator = Locator(comm, location)
     names = locator.entries(locator.root)
     if last := numbered(names)[:1]:
         names = locator.entries(locator.root.child(last[0]))
     return MANIFEST in names or bool(retention.save_ids(names))
 
 
-def find_resume(team: Team, location: Location) -> tuple[Source, dict[str, Any]]:
+def find_resume(comm: RankGroup, location: Location) -> tuple[Source, dict[str, Any]]:
     """A checkpoint and its Trainer state. Given a run's folder, the newest whole one in it."""
-    locator = Locator(team, location)
+    locator = Locator(comm, location)
     names = locator.entries(locator.root)
     if MANIFEST in names or not (folders := numbered(names)):
         return _opened(locator.newest())
@@ -48,8 +48,8 @@ def find_resume(team: Team, location: Location) -> tuple[Source, dict[str, Any]]
     for name in folders:
         path = locator.root.path(name)
         try:
-            with team.attempt():
-                source, record = _opened(Locator(team, path).newest())
+            with comm.attempt():
+                source, record = _opened(Locator(comm, path).newest())
                 # The position and the batch settings are fixed before the engine is built, and so before the load
                 # could find damage. While there is another checkpoint to take, look for it now.
                 if name != folders[-1]:
@@ -58,7 +58,7 @@ def find_resume(team: Team, location: Location) -> tuple[Source, dict[str, Any]]
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             first = first or error
             if name != folders[-1]:
-                team.warn(f"Passing over {path}, which is not whole. {error}")
+                comm.warn(f"Passing over {path}, which is not whole. {error}")
     assert first is not None
     raise first
 
@@ -82,13 +82,13 @@ def _opened(source: Source) -> tuple[Source, dict[str, Any]]:
     return source, states["trainer"]
 
 
-def rotate(team: Team, keeper: bool, root: Store, limit: int | None, protected: set[str]) -> None:
+def rotate(comm: RankGroup, disk_leader: bool, root: Store, limit: int | None, protected: set[str]) -> None:
     """Keep the protected folders and the newest whole ones, up to `limit`. Unfinished saves do not count."""
     mine: dict[str, dict[str, int | None]] = {}
     with retention.best_effort():
-        mine = {name: root.child(name).entries() for name in numbered(root.entries())} if keeper else {}
+        mine = {name: root.child(name).entries() for name in numbered(root.entries())} if disk_leader else {}
     whole = [(name, max(retention.save_ids(names), default="")) for name, names in mine.items() if _is_whole(names)]
-    ages = {name: (save_id, _step(name)) for name, save_id in sorted(team.union(whole))}
+    ages = {name: (save_id, _step(name)) for name, save_id in sorted(comm.union(whole))}
     others = sorted(ages.keys() - protected, key=lambda name: ages[name], reverse=True)
     expired = others[max(limit - len(protected & ages.keys()), 0) :] if limit and limit > 0 else []
     for name, names in mine.items():

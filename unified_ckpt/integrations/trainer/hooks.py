@@ -1,4 +1,4 @@
-"""The seams that all releases share. Each wrapper calls the stock method unless a session has taken its job over."""
+"""The hooks that all releases share. Each wrapper calls the stock method unless a session has taken its job over."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
 from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import engine
-from unified_ckpt.integrations.patching import Patches, Stock
+from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import batches, folders, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.session import Session, running, saving_session, session_of
-from unified_ckpt.locate import Locator
+from unified_ckpt.manager.search import Locator
+from unified_ckpt.saving import background
 from unified_ckpt.source import Source
-from unified_ckpt.verbs import background
 
 
 def install(patches: Patches) -> None:
-    seams: dict[str, Stock] = {
+    wrappers: dict[str, Original] = {
         "create_accelerator_and_postprocess": _create_accelerator,
         "train": _train,
         "_save_checkpoint": _save_checkpoint,
@@ -43,19 +43,19 @@ def install(patches: Patches) -> None:
         "_load_rng_state": _instead_on_resume(Session.restore_rng),
         "_load_best_model": _load_best,
     }
-    for name, wrapper in seams.items():
+    for name, wrapper in wrappers.items():
         patches.wrap(Trainer, name, wrapper)
     patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", _engine_load)
     patches.wrap(CallbackHandler, "on_train_end", _train_end)
     patches.set(TrainerState, "load_from_json", _state_loader(TrainerState.load_from_json.__func__))
 
 
-def _create_accelerator(stock: Stock, trainer: Any) -> None:
+def _create_accelerator(original: Original, trainer: Any) -> None:
     args = trainer.args
     if options_of(args) is None:
         if args.unified_checkpoint_config:
             log.warning("unified_checkpoint_config has no effect, since unified_checkpoint is off.")
-        stock(trainer)
+        original(trainer)
         return
     if re.match(r"\s*[A-Za-z][A-Za-z0-9]+:/", str(args.output_dir)):
         raise OptionError(
@@ -65,7 +65,7 @@ def _create_accelerator(stock: Stock, trainer: Any) -> None:
     # Stock Trainer refuses some uses of save_only_model, whose weights it could not load into a sharded model.
     only_model, args.save_only_model = args.save_only_model, False
     try:
-        stock(trainer)
+        original(trainer)
     finally:
         args.save_only_model = only_model
     _refuse_backend(trainer)
@@ -82,7 +82,7 @@ def _refuse_backend(trainer: Any) -> None:
         raise UnsupportedError("Unified checkpoints do not support XLA or SageMaker's model parallelism.")
 
 
-def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     session = Session(trainer, options_of(trainer.args))
     with ExitStack() as stack:
         if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
@@ -93,34 +93,34 @@ def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args
             _refuse_backend(trainer)
         stack.callback(running.reset, running.set(session))
         stack.callback(engine.managed.reset, engine.managed.set(True))
-        return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+        return original(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
 def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None:
     """The checkpoint to resume from, or None to leave the resume to stock Trainer."""
-    team, copy = session.team, folders.TRAINER_STATE
-    with team.operation("the search for a checkpoint"):
+    comm, copy = session.comm, folders.TRAINER_STATE
+    with comm.operation("the search for a checkpoint"):
         location = saving.run_folder(session).location if resume is True else resume
-        if not (session.saves or folders.holds_unified(team, location)):
+        if not (session.saves or folders.holds_unified(comm, location)):
             # With the format off, a stock checkpoint is ours to load only where stock Trainer would go wrong.
             try:
-                with team.attempt():
-                    source, saved = folders.find_resume(team, location)
+                with comm.attempt():
+                    source, saved = folders.find_resume(comm, location)
             except CheckpointError:
                 return None
             same_backend = (source.format == "deepspeed") == bool(session.trainer.is_deepspeed_enabled)
-            return None if same_backend and source.catalog.world_size == team.size else (source, saved)
-        locator = Locator(team, location)
+            return None if same_backend and source.catalog.world_size == comm.size else (source, saved)
+        locator = Locator(comm, location)
         if resume is True and not folders.numbered(locator.entries(locator.root)):
             raise CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {location}.")
-        source, saved = folders.find_resume(team, location)
+        source, saved = folders.find_resume(comm, location)
         if (
             isinstance(source, UnifiedSource)
-            and team.rank == 0
+            and comm.rank == 0
             and source.store.size(copy)
             and source.derived_fault(copy)
         ):
-            team.warn(f"{source.store.path(copy)} has changed. It is only a copy: the run resumes as it was saved.")
+            comm.warn(f"{source.store.path(copy)} has changed. It is only a copy: the run resumes as it was saved.")
         return source, saved
 
 
@@ -130,65 +130,67 @@ def _trainer_folder(source: Source) -> str:
     return above if source.format != "unified" and folders.numbered([os.path.basename(above)]) else source.path
 
 
-def _state_loader(stock: Stock) -> Any:
+def _state_loader(original: Original) -> Any:
     def load_from_json(cls: Any, json_path: str) -> Any:
         session = running.get()
         # Once training has begun, a callback may be asking for some other checkpoint's file.
         if session is None or session.source is None or session.begun:
-            return stock(cls, json_path)
+            return original(cls, json_path)
         trainer, saved = session.trainer, json.loads(session.saved["state"])
         # Another release may have saved fields that this one lacks.
         fields = {field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved}
-        state = dataclasses.replace(trainer.state, **fields) if session.joins else cls(**fields)
+        state = dataclasses.replace(trainer.state, **fields) if session.foreign_program else cls(**fields)
         state.train_batch_size = trainer._train_batch_size
         return state
 
     return classmethod(load_from_json)
 
 
-def _train_end(stock: Stock, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
+def _train_end(original: Original, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
     background.settle()
     session = running.get()
     # A preempted run is not over, and will need its last checkpoint.
     if session and session.trainer.state is state and session.keeps_only_best and not session.preempted:
         saving.keep_only_best(session)
-    return stock(handler, args, state, *rest, **kwargs)
+    return original(handler, args, state, *rest, **kwargs)
 
 
-def _save_checkpoint(stock: Stock, trainer: Any, model: Any, trial: Any) -> None:
+def _save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any) -> None:
     if session := saving_session(trainer):
         return saving.save_checkpoint(session, trial)
     check_whole(unwrap(trainer.model))
-    return stock(trainer, model, trial)
+    return original(trainer, model, trial)
 
 
-def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer)
-    return saving.write_model_description(session) if session and session.staging else stock(trainer, *args, **kwargs)
+    return (
+        saving.write_model_description(session) if session and session.staging else original(trainer, *args, **kwargs)
+    )
 
 
-def _unless_saving(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _unless_saving(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer)
-    return None if session and session.staging else stock(trainer, *args, **kwargs)
+    return None if session and session.staging else original(trainer, *args, **kwargs)
 
 
-def _instead_on_resume(action: Callable[[Session], None]) -> Stock:
-    def wrapper(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _instead_on_resume(action: Callable[[Session], None]) -> Original:
+    def wrapper(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         session = running.get()
         if session is not None and session.trainer is trainer and session.source is not None:
             return action(session)
-        return stock(trainer, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
 
     return wrapper
 
 
-def _engine_load(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _engine_load(original: Original, *args: Any, **kwargs: Any) -> Any:
     session = running.get()
-    return None if session and session.source and session.match is None else stock(*args, **kwargs)
+    return None if session and session.source and session.match is None else original(*args, **kwargs)
 
 
-def _load_best(stock: Stock, trainer: Any) -> None:
+def _load_best(original: Original, trainer: Any) -> None:
     background.settle()
     session = session_of(trainer)
     if session is None or not saving.load_best(session):
-        stock(trainer)
+        original(trainer)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer.session import saving_session
 
@@ -20,16 +20,18 @@ def install(patches: Patches, callback_class: type) -> None:
     patches.wrap(callback_class, "on_step_end", _at_step_end)
 
 
-def _not_now(stock: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
-    return None if saving_session(callback.trainer) else stock(callback, *args, **kwargs)
+def _not_now(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if saving_session(callback.trainer) else original(callback, *args, **kwargs)
 
 
-def _at_step_end(stock: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+def _at_step_end(
+    original: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **kwargs: Any
+) -> Any:
     if not (callback.jit_manager and (session := saving_session(callback.trainer))):
-        return stock(callback, args, state, control, **kwargs)
-    team = Team()
-    asked = torch.tensor(int(callback.jit_manager.is_checkpoint_requested), device=team.device)
-    if team.size > 1:
+        return original(callback, args, state, control, **kwargs)
+    comm = RankGroup()
+    asked = torch.tensor(int(callback.jit_manager.is_checkpoint_requested), device=comm.device)
+    if comm.size > 1:
         dist.all_reduce(asked)
     if asked.item():
         callback.jit_manager.is_checkpoint_requested = False

@@ -19,9 +19,9 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import has_length
 
 from unified_ckpt.errors import UnsupportedError
-from unified_ckpt.integrations.patching import Patches, Stock
+from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import preemption, saving
-from unified_ckpt.integrations.trainer.course import Course
+from unified_ckpt.integrations.trainer.position import DataPosition
 from unified_ckpt.integrations.trainer.session import Session, running
 
 _RELEASE = Version(transformers.__version__).release[:2]
@@ -30,7 +30,7 @@ _JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
 _POSITIONED = "_unified_positioned"
 
 # From which release on, on what, and the names.
-SEAMS = [
+REQUIRED_NAMES = [
     (
         "0",
         _TRAINER,
@@ -76,12 +76,12 @@ def _session(trainer: Any) -> Session | None:
     return session if session and session.trainer is trainer and (session.saves or session.source) else None
 
 
-def _loop(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (session := _session(trainer)) is None:
-        return stock(trainer, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
     session.trial = kwargs.get("trial")
     if not trainer.is_deepspeed_enabled and (steps := trainer.accelerator.gradient_accumulation_steps) > 1:
-        session.team.warn(
+        session.comm.warn(
             f"The gradients are divided by the {steps} accumulation steps twice, as Transformers 5.2 to 5.5.3 does. "
             "The optimizer's state will not suit another release, another accumulation or DeepSpeed. Upgrade "
             "Transformers, or set trainer.accelerator.gradient_accumulation_steps = 1, before a run's first step."
@@ -94,7 +94,7 @@ def _loop(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
             if _RELEASE < (5, 3) and not _stretches(trainer):
                 get_loader = trainer.get_train_dataloader
                 session.until_begun.set(trainer, "get_train_dataloader", lambda: _Epochs(session, get_loader()))
-        return stock(trainer, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
     finally:
         session.until_begun.undo()
 
@@ -104,29 +104,29 @@ def _stretches(trainer: Any) -> bool:
     return _RELEASE >= (5, 0) and trainer.get_sp_size() > 1
 
 
-def _plan(session: Session, loader: Any, rounds: int | None, last_step: int, epochs: int) -> tuple[Course, int]:
-    """The course, and the number of epochs that it takes."""
+def _plan(session: Session, loader: Any, rounds: int | None, last_step: int, epochs: int) -> tuple[DataPosition, int]:
+    """The data position, and the number of epochs that the run takes."""
     stretched = _stretches(session.trainer)
-    course = session.plan(loader, rounds if has_length(loader) else None, last_step, stretched)
-    if stretched and course.rescaled and _RELEASE < (5, 3):
+    position = session.plan(loader, rounds if has_length(loader) else None, last_step, stretched)
+    if stretched and position.rescaled and _RELEASE < (5, 3):
         raise UnsupportedError(
             "With sequence parallelism, a resume with another global batch or dataset needs Transformers 5.3."
         )
-    changed = course.epoch_samples is not None and (course.resized or course.rescaled)
-    return course, course.epochs_needed if changed else epochs
+    changed = position.epoch_samples is not None and (position.resized or position.rescaled)
+    return position, position.epochs_needed if changed else epochs
 
 
-def _skip_batches(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+def _skip_batches(original: Original, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(dataloader, _Epochs):
-        dataloader.rest = _skip_batches(stock, dataloader.rest, *args, **kwargs)
+        dataloader.rest = _skip_batches(original, dataloader.rest, *args, **kwargs)
         return dataloader
-    return dataloader if getattr(dataloader, _POSITIONED, False) else stock(dataloader, *args, **kwargs)
+    return dataloader if getattr(dataloader, _POSITIONED, False) else original(dataloader, *args, **kwargs)
 
 
-def _to_delete_at_the_end(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _to_delete_at_the_end(original: Original, *args: Any, **kwargs: Any) -> Any:
     """The stock deletion knows only one local disk, so `keep_only_best` does it instead."""
     session = running.get()
-    return [] if session and session.keeps_only_best else stock(*args, **kwargs)
+    return [] if session and session.keeps_only_best else original(*args, **kwargs)
 
 
 def _install_in_parts(patches: Patches) -> None:
@@ -136,43 +136,47 @@ def _install_in_parts(patches: Patches) -> None:
     patches.wrap(Trainer, "_run_epoch", _run_epoch)
 
 
-def _values(stock: Stock, trainer: Any, args: Any, dataloader: Any) -> Any:
-    values = stock(trainer, args, dataloader)
+def _values(original: Original, trainer: Any, args: Any, dataloader: Any) -> Any:
+    values = original(trainer, args, dataloader)
     if (session := _session(trainer)) is None:
         return values
     epochs, *others, rounds, last_step = values
-    course, epochs = _plan(session, dataloader, rounds, last_step, epochs)
-    return epochs, *others, rounds, course.last_step
+    position, epochs = _plan(session, dataloader, rounds, last_step, epochs)
+    return epochs, *others, rounds, position.last_step
 
 
-def _init_state(stock: Stock, trainer: Any, last_step: int, steps: int, epochs: int, *args: Any) -> Any:
-    position = stock(trainer, last_step, steps, epochs, *args)
+def _init_state(original: Original, trainer: Any, last_step: int, steps: int, epochs: int, *args: Any) -> Any:
+    start = original(trainer, last_step, steps, epochs, *args)
     session = _session(trainer)
-    if session is None or session.source is None or (course := session.course) is None:
-        return position
-    return (epochs, 0) if course.step >= last_step else (course.epoch, course.steps_done * course.batch.accumulation)
+    if session is None or session.source is None or (position := session.position) is None:
+        return start
+    return (
+        (epochs, 0)
+        if position.step >= last_step
+        else (position.epoch, position.steps_done * position.batch.accumulation)
+    )
 
 
-def _prepare(stock: Stock, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+def _prepare(original: Original, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
     if (session := _session(trainer)) is None:
-        return stock(trainer, max_steps, *args, **kwargs)
-    prepared = stock(trainer, session.course.schedule_steps if session.course else max_steps, *args, **kwargs)
+        return original(trainer, max_steps, *args, **kwargs)
+    prepared = original(trainer, session.position.schedule_steps if session.position else max_steps, *args, **kwargs)
     saving.begin(session)
     return prepared
 
 
-def _run_epoch(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_epoch(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = _session(trainer)
-    call = inspect.signature(stock).bind(trainer, *args, **kwargs)
-    if session is not None and session.course is not None:
+    call = inspect.signature(original).bind(trainer, *args, **kwargs)
+    if session is not None and session.position is not None:
         given = call.arguments
         resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
         loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
         if span := session.span(resuming):
             setattr(loader, _POSITIONED, True)
             given.update(train_dataloader=loader, steps_in_epoch=sum(span), steps_trained_in_current_epoch=span.done)
-            given["num_update_steps_per_epoch"] = -(-sum(span) // session.course.batch.accumulation)
-    return stock(*call.args, **call.kwargs)
+            given["num_update_steps_per_epoch"] = -(-sum(span) // session.position.batch.accumulation)
+    return original(*call.args, **call.kwargs)
 
 
 def _install_in_one_piece(patches: Patches) -> None:
@@ -202,9 +206,9 @@ class _Epochs:
         return iter(self.rest)
 
     def begin(self) -> None:
-        assert self.session.course is not None
+        assert self.session.position is not None
         resuming = self.epoch is None and self.session.source is not None
-        self.epoch = self.session.course.epoch if self.epoch is None else self.epoch + 1
+        self.epoch = self.session.position.epoch if self.epoch is None else self.epoch + 1
         self.rest = self.session.begin_epoch(self.epoch, self.loader, resuming)
         if self.session.span(resuming):
             setattr(self.rest, _POSITIONED, True)
@@ -222,32 +226,32 @@ class _Position(int):
         return self.steps
 
 
-def _values_in_one_piece(stock: Stock, trainer: Any, args: Any, dataloader: Any, total: int) -> Any:
+def _values_in_one_piece(original: Original, trainer: Any, args: Any, dataloader: Any, total: int) -> Any:
     if (session := _session(trainer)) is None:
-        return stock(trainer, args, dataloader, total)
+        return original(trainer, args, dataloader, total)
     session.epochs = dataloader if isinstance(dataloader, _Epochs) else _Epochs(session, dataloader)
-    epochs, steps, *others, rounds, last_step = stock(trainer, args, session.epochs.loader, total)
-    course, epochs = _plan(session, session.epochs.loader, rounds, last_step, epochs)
-    position = _Position(steps)
-    position.epoch, position.steps = (
-        (course.epoch, course.steps_done) if course.step < course.last_step else (epochs, 0)
+    epochs, steps, *others, rounds, last_step = original(trainer, args, session.epochs.loader, total)
+    position, epochs = _plan(session, session.epochs.loader, rounds, last_step, epochs)
+    start = _Position(steps)
+    start.epoch, start.steps = (
+        (position.epoch, position.steps_done) if position.step < position.last_step else (epochs, 0)
     )
     span = session.span(resuming=True)
     # The scheduler is built for the last of these. `_before_callbacks` gives the state the true last step.
-    return epochs, position, *others, sum(span) if span else rounds, course.schedule_steps
+    return epochs, start, *others, sum(span) if span else rounds, position.schedule_steps
 
 
-def _before_callbacks(stock: Stock, state: Any, trainer: Any, max_steps: int, *args: Any) -> None:
-    if (session := _session(trainer)) is None or session.course is None:
-        return stock(state, trainer, max_steps, *args)
-    stock(state, trainer, session.course.last_step, *args)
+def _before_callbacks(original: Original, state: Any, trainer: Any, max_steps: int, *args: Any) -> None:
+    if (session := _session(trainer)) is None or session.position is None:
+        return original(state, trainer, max_steps, *args)
+    original(state, trainer, session.position.last_step, *args)
     if trainer.callback_handler.train_dataloader is session.epochs:
         trainer.callback_handler.train_dataloader = session.epochs.loader
     return saving.begin(session)
 
 
-def _epoch_begin(stock: Stock, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    control, session = stock(handler, *args, **kwargs), running.get()
+def _epoch_begin(original: Original, handler: Any, *args: Any, **kwargs: Any) -> Any:
+    control, session = original(handler, *args, **kwargs), running.get()
     if session and session.epochs is not None and session.trainer.callback_handler is handler:
         session.epochs.begin()
     return control

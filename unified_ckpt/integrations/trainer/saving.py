@@ -15,19 +15,20 @@ from transformers.trainer_callback import ExportableState
 
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
-from unified_ckpt.comm import Team
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.exporters import model_folder
+from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start
 from unified_ckpt.integrations.trainer import folders
 from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
-from unified_ckpt.locate import Locator
+from unified_ckpt.loading.load import load
+from unified_ckpt.manager.search import Locator
+from unified_ckpt.saving import background
+from unified_ckpt.saving.save import Contents, Target, save
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Store, open_store
-from unified_ckpt.verbs import background, model_folder
-from unified_ckpt.verbs.export import Output
-from unified_ckpt.verbs.load import load
-from unified_ckpt.verbs.save import Contents, Target, save
 
 _WEIGHT_FILES = (model_folder.WEIGHTS_FILE, model_folder.ADAPTER_FILE, "pytorch_model.bin", "adapter_model.bin")
 
@@ -52,24 +53,24 @@ def begin(session: Session) -> None:
 
 def _check(session: Session) -> None:
     """Refuse, before the first step, a run whose first save would fail."""
-    team, options = session.team, session.options
-    with team.operation("the check before training"):
+    comm, options = session.comm, session.options
+    with comm.operation("the check before training"):
         job = session.job()
-        catalog = check_at_start(team, job, options, _frozen_base(team, job), {})
-        if team.rank == 0 and options.save_model_weights:
+        catalog = check_at_start(comm, job, options, _frozen_base(comm, job), {})
+        if comm.rank == 0 and options.save_model_weights:
             model_folder.model_outputs(unwrap(job.module), catalog)
-        if team.rank == 0 and options.remote_dir:
+        if comm.rank == 0 and options.remote_dir:
             run_folder(session).entries()
 
 
 def save_checkpoint(session: Session, trial: Any) -> None:
-    trainer, team, args, options = session.trainer, session.team, session.trainer.args, session.options
+    trainer, comm, args, options = session.trainer, session.comm, session.trainer.args, session.options
     step = trainer.state.global_step
     name = f"checkpoint-{step}"
     local = os.path.join(trainer._get_output_dir(trial=trial), name)
     if trainer.hp_search_backend is None and trial is None:
         trainer.store_flos()
-    with team.operation(f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
+    with comm.operation(f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
         background.settle()
         root = run_folder(session, trial)
         _call_the_savers(session, local, staging)
@@ -81,11 +82,11 @@ def save_checkpoint(session: Session, trial: Any) -> None:
             return [*weights, *_staged_files(staging), Output.of_bytes(folders.TRAINER_STATE, state.encode())]
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
-        states = {"trainer": team.broadcast({"state": state, **session.record()}), EPOCH_RNG: session.epoch_rng}
-        contents = Contents(states, not args.save_only_model, _frozen_base(team, job), step, derive)
+        states = {"trainer": comm.broadcast({"state": state, **session.record()}), EPOCH_RNG: session.epoch_rng}
+        contents = Contents(states, not args.save_only_model, _frozen_base(comm, job), step, derive)
         protected = {name, os.path.basename(trainer.state.best_model_checkpoint or name)}
         rotation = partial(folders.rotate, root=root.anchored(), limit=args.save_total_limit, protected=protected)
-        save(team, job, Target(root.child(name), then=rotation), options, contents)
+        save(comm, job, Target(root.child(name), then=rotation), options, contents)
         if options.remote_dir:
             open_store(local).tidy()
     if args.push_to_hub and not options.remote_dir:
@@ -95,7 +96,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
 
 def write_model_description(session: Session) -> None:
     """Let Trainer write the config, the tokenizer and the arguments, with stand-ins for the weights."""
-    if session.team.rank != 0:
+    if session.comm.rank != 0:
         return
     job = session.job()
     stand_ins = {}
@@ -107,19 +108,19 @@ def write_model_description(session: Session) -> None:
 
 def load_best(session: Session) -> bool:
     """Load the best checkpoint's weights, unless it is a stock one that stock Trainer can load."""
-    team, path = session.team, session.trainer.state.best_model_checkpoint
-    with team.operation("load_best_model_at_end"):
-        if not folders.holds_unified(team, path) and (session.source is None or session.source.format == "unified"):
+    comm, path = session.comm, session.trainer.state.best_model_checkpoint
+    with comm.operation("load_best_model_at_end"):
+        if not folders.holds_unified(comm, path) and (session.source is None or session.source.format == "unified"):
             return False
         weights_only = Request(optimizer=False, scheduler=False, progress=False, rng=False)
-        load(team, session.job(), Locator(team, path).newest(), weights_only)
+        load(comm, session.job(), Locator(comm, path).newest(), weights_only)
     return True
 
 
 def _find_best_again(session: Session) -> None:
     """The best checkpoint so far may be in a bucket or on another node, or have moved with the run's folder."""
     if session.source and (recorded := json.loads(session.saved["state"]).get("best_model_checkpoint")):
-        with session.team.operation("the search for the best checkpoint"):
+        with session.comm.operation("the search for the best checkpoint"):
             places = run_folder(session, session.trial).path(os.path.basename(recorded)), recorded
             found = [place for place in places if _exists(session, place)]
             session.trainer.state.best_model_checkpoint = found[0] if found else None
@@ -127,14 +128,14 @@ def _find_best_again(session: Session) -> None:
 
 def keep_only_best(session: Session) -> None:
     """What `save_total_limit=1` means at the end of a run that has a best checkpoint."""
-    with session.team.operation("the end of training"):
+    with session.comm.operation("the end of training"):
         root = run_folder(session, session.trial)
         best = os.path.basename(session.trainer.state.best_model_checkpoint)
         view = root.identity()
-        keeper = session.team.all_gather(view).index(view) == session.team.rank
+        disk_leader = session.comm.all_gather(view).index(view) == session.comm.rank
         # Unless the best is here, it would leave the folder with nothing.
         if _exists(session, root.path(best)):
-            folders.rotate(session.team, keeper, root, 1, {best})
+            folders.rotate(session.comm, disk_leader, root, 1, {best})
 
 
 def _call_the_savers(session: Session, folder: str, staging: str) -> None:
@@ -154,14 +155,14 @@ def _call_the_savers(session: Session, folder: str, staging: str) -> None:
 
 def _note_best(session: Session, root: Store, saving: str) -> None:
     state = session.trainer.state
-    step = session.team.broadcast(state.best_global_step)
+    step = session.comm.broadcast(state.best_global_step)
     best = f"checkpoint-{step}"
     if step and (best == saving or _exists(session, root.path(best))):
         state.best_model_checkpoint = root.path(best)
 
 
 def _exists(session: Session, folder: str) -> bool:
-    locator = Locator(session.team, folder)
+    locator = Locator(session.comm, folder)
     return bool(locator.entries(locator.root))
 
 
@@ -179,7 +180,7 @@ def _staged_files(staging: str) -> list[Output]:
     return [Output.of_bytes(path.relative_to(staging).as_posix(), path.read_bytes()) for path in files]
 
 
-def _frozen_base(team: Team, job: Job) -> list[str]:
+def _frozen_base(comm: RankGroup, job: Job) -> list[str]:
     """A PEFT model's frozen weights, but for those that its adapter files need."""
     model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):
@@ -190,5 +191,5 @@ def _frozen_base(team: Team, job: Job) -> list[str]:
             "PEFT runs the prompt encoder to save it, which one rank cannot do while the encoder is sharded. "
             "Use ZeRO-2 or DDP for prompt learning."
         )
-    needed = team.broadcast(model_folder.adapter_names(model, job.describe()) if team.rank == 0 else None)
+    needed = comm.broadcast(model_folder.adapter_names(model, job.describe()) if comm.rank == 0 else None)
     return [name for name in job.frozen_names() if name not in needed]

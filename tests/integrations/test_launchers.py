@@ -1,0 +1,78 @@
+"""Whole programs under the real launchers: unmodified scripts, and the examples."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import unified_ckpt
+from tests.support.trainers import deepspeed_config, saved_state
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+pytestmark = pytest.mark.slow
+
+
+def launcher(name, ranks, module=False):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    where = ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    accelerate = [f"--num_processes={ranks}", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    words = {
+        "torchrun": [f"--nproc_per_node={ranks}", *where],
+        "deepspeed": [f"--num_accelerators={ranks}", *where],
+        "accelerate": ["launch", *accelerate, "--use_deepspeed", "--deepspeed_config_file=zero.json"],
+    }[name]
+    return [BIN / name, *words, *["--module"] * module]
+
+
+def run(*command, cwd=ROOT, **variables):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), **variables}
+    done = subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("sft, legs", [("0", [("deepspeed", 1, 4), ("accelerate", 3, 6)]), ("1", [("torchrun", 3, 6)])])
+def test_a_script_that_never_imports_the_package_resumes_on_other_ranks(tmp_path, sft, legs):
+    (tmp_path / "zero.json").write_text(json.dumps(deepspeed_config(3)))
+    flags = "--unified_checkpoint --deepspeed zero.json --use_cpu --max_steps 6 --save_steps 2 --logging_steps 1"
+    flags += " --per_device_train_batch_size 6 --learning_rate 0.01 --optim adamw_torch --bf16 false"
+
+    def train(name, ranks, folder, **variables):
+        script = ["unified_ckpt.run", ROOT / "tests/scripts/unaware.py", *flags.split(), f"--output_dir={folder}"]
+        run(*launcher(name, ranks, module=True), *script, cwd=tmp_path, SFT=sft, **variables)
+        return [e["loss"] for e in saved_state(tmp_path / folder / f"checkpoint-{variables['STOP']}")["log_history"]]
+
+    unbroken = train("torchrun", 2, "unbroken", STOP="6")
+    shutil.copytree(tmp_path / "unbroken" / "checkpoint-2", tmp_path / "moved" / "checkpoint-2")
+    for name, ranks, stop in legs:
+        assert train(name, ranks, "moved", STOP=str(stop), RESUME="1") == pytest.approx(unbroken[:stop], abs=1e-4)
+        assert unified_ckpt.open(tmp_path / "moved").world_size == ranks
+
+
+def test_the_demo_with_a_pretrained_model():
+    printed = run(sys.executable, "examples/demo.py", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--block_size=8")
+    print(printed)
+    assert "Keeping the global batch of 12" in printed and "exp_avg (49152, 576)" in printed
+    assert float(re.search(r"Largest gap: (\S+)", printed)[1]) < 1e-3
+
+
+def test_the_engine_example(tmp_path):
+    assert "step 10:" in run(*launcher("torchrun", 2), "examples/engine_loop.py", tmp_path)
+    printed = run(*launcher("torchrun", 1), "examples/engine_loop.py", tmp_path)
+    assert "step 1:" not in printed and float(re.search(r"step 11: loss (\S+)", printed)[1]) < 4.5
+    assert sorted(os.listdir(tmp_path)) == ["global_step15", "global_step20", "latest"]
+
+
+def test_the_lora_example(tmp_path):
+    run(*launcher("torchrun", 2), "examples/lora_scores.py", "train", tmp_path)
+    scores = re.findall(r"^score (\S+)", run(sys.executable, "examples/lora_scores.py", "score", tmp_path), re.M)
+    assert len(set(scores)) > 1 and all(-1 <= float(score) <= 1 for score in scores)

@@ -1,0 +1,1 @@
+"""Files for other programs, streamed from a checkpoint or from a live job."""

@@ -1,0 +1,1 @@
+"""Checkpoints of stock DeepSpeed and of the programs that descend from it."""

@@ -1,0 +1,151 @@
+"""torch.distributed.checkpoint folders. Each stored chunk is a `torch.save` archive inside a larger file."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing
+from unified_ckpt.geometry import Box
+from unified_ckpt.importers.huggingface import folder
+from unified_ckpt.importers.toolkit import lazy
+from unified_ckpt.importers.toolkit.base import Imported
+from unified_ckpt.importers.toolkit.files import File, Member, Storage, read_torch, understood
+from unified_ckpt.importers.toolkit.lazy import Lazy
+from unified_ckpt.importers.toolkit.pickles import Unpickler, fields
+from unified_ckpt.importers.toolkit.state import scheduler_section
+from unified_ckpt.source import Progress
+from unified_ckpt.storage import Store, check_name
+
+METADATA = ".metadata"
+TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
+_MODEL_KEYS = ("model", "module", "model_state_dict", "model_state", "state_dict")
+
+
+def recognises(names: Collection[str]) -> bool:
+    return METADATA in names or TRAINER_MODEL in names or any(name.endswith(".distcp") for name in names)
+
+
+def read(source: Imported, names: Collection[str]) -> None:
+    stores = [source.store.child(name) for name in (TRAINER_MODEL, TRAINER_OPTIMIZER) if name in names]
+    tree = {key: value for store in stores or [source.store] for key, value in _read_tree(source, store).items()}
+    optimizer = _pop(tree, lambda key, value: any(str(k).partition(".")[0] == "param_groups" for k in value))
+    scheduler = _pop(tree, lambda key, value: key in ("scheduler", "lr_scheduler"))
+    model = _pop(tree, lambda key, value: key in _MODEL_KEYS)
+    if model is None:
+        model = {key: tree.pop(key) for key, value in list(tree.items()) if isinstance(value, Lazy)}
+    if scheduler:
+        source.sections["scheduler"] = scheduler_section(source, scheduler)
+    source.sections["client_state"] = {key: value for key, value in tree.items() if value != {}}
+    source.catalog.layout = {"backend": "torch.distributed.checkpoint"}
+    folder.take(source, model, optimizer and _torch_form(optimizer), hub_names=False)
+
+
+class _Chunk(Member):
+    """Opened when first read, since a rank needs few of them."""
+
+    @cached_property
+    def archive(self) -> tuple[File, Any]:
+        file = File(self.file.store, self.file.name, self.offset, self.size)
+        return file, read_torch(file)
+
+    def check(self, progress: Progress | None = None) -> None:
+        for member in self.archive[0].members.values():
+            member.check(progress)
+
+
+class _ChunkStorage(Storage):
+    member: _Chunk
+
+    def read_range(self, start: int, out: torch.Tensor) -> None:
+        with understood(f"{self.member.name} in {self.member.file.path}"):
+            self.member.archive[1].flat().narrow(0, start, len(out)).read_into(out)
+
+
+def _read_tree(source: Imported, store: Store) -> dict[Any, Any]:
+    """The state dict that was saved, nested as it was."""
+    file = File(store, METADATA)
+    with understood(file.path):
+        metadata = fields(Unpickler(io.BytesIO(file.read_at(0, file.size))).load())
+        chunks = _chunks(source, store, metadata["storage_data"])
+    small = [
+        chunks[name, ()] for name, entry in metadata["state_dict_metadata"].items() if "chunks" not in fields(entry)
+    ]
+    source.each(lambda chunk: chunk.archive, small)
+    tree: dict[Any, Any] = {}
+    for name, entry in metadata["state_dict_metadata"].items():
+        described = fields(entry)
+        if "chunks" in described:
+            properties = described["properties"]
+            dtype = properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
+            boxes = [Box(tuple(fields(c)["offsets"]), tuple(fields(c)["sizes"])) for c in described["chunks"]]
+            blocks = [(b, Lazy.over(_ChunkStorage(chunks[name, b.start], dtype), b.size)) for b in boxes if b.volume]
+            shape = described["size"]
+            value = lazy.assembled(shape, blocks) if shape.numel() else lazy.held(torch.empty(shape, dtype=dtype))
+        else:
+            value = chunks[name, ()].archive[1]
+        *path, last = (metadata.get("planner_data") or {}).get(name, (name,))
+        node = tree
+        for key in path:
+            node = node.setdefault(key, {})
+        node[last] = value
+    return tree
+
+
+def _chunks(source: Imported, store: Store, stored: dict[Any, Any]) -> dict[tuple[str, tuple[int, ...]], _Chunk]:
+    places = {(fields(i)["fqn"], tuple(fields(i).get("offset") or ())): fields(place) for i, place in stored.items()}
+    ends: dict[str, int] = {}
+    for place in places.values():
+        if place.get("transform_descriptors"):
+            raise UnsupportedError(f"{store.location} was saved through {place['transform_descriptors']}.")
+        name = check_name(place["relative_path"], "file name")
+        ends[name] = max(ends.get(name, 0), place["offset"] + place["length"])
+    sizes = store.entries()
+    files = {name: File(store, name) for name in ends if sizes.get(name) is not None}
+    faults = [f"{store.path(name)} is missing" for name in ends if name not in files]
+    faults += [f"{f.path} has {f.size:,} bytes, not {ends[n]:,}" for n, f in files.items() if f.size != ends[n]]
+    if faults:
+        raise CorruptCheckpointError(
+            f"{source.path} is truncated, or mixes files from different saves:{listing(faults)}"
+        )
+    source.files += files.values()
+    source.catalog.world_size = max(source.catalog.world_size, len({name.rpartition("_")[0] for name in files}))
+    chunks = {}
+    for (name, start), place in places.items():
+        file = files[place["relative_path"]]
+        chunk = _Chunk(file, f"{name} at {start}", place["offset"], place["length"], crc=0)
+        chunks[name, start] = file.members[chunk.name] = chunk
+    return chunks
+
+
+def _pop(tree: dict[Any, Any], wanted: Any) -> Any:
+    """Take out the outermost dict that is wanted."""
+    found = [(parent, key) for parent, key in _branches(tree) if wanted(key, parent[key])]
+    return found[0][0].pop(found[0][1]) if found else None
+
+
+def _branches(tree: dict[Any, Any]) -> Iterator[tuple[dict[Any, Any], Any]]:
+    keys = [key for key, value in tree.items() if isinstance(value, dict)]
+    yield from ((tree, key) for key in keys)
+    for key in keys:
+        yield from _branches(tree[key])
+
+
+def _torch_form(saved: dict[Any, Any]) -> dict[str, Any]:
+    if "param_groups" in saved:
+        groups = saved["param_groups"]
+        return {"state": saved.get("state", {}), "param_groups": [groups[number] for number in range(len(groups))]}
+    # `flatten_optimizer_state_dict` gives "state.NAME.SLOT" and "param_groups.NAME.SETTING".
+    by_name: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for key, value in saved.items():
+        kind, _, rest = key.partition(".")
+        name, _, slot = rest.rpartition(".")
+        by_name[kind].setdefault(name, {})[slot] = value
+    merged: dict[str, dict[str, Any]] = {}
+    for name, settings in by_name["param_groups"].items():
+        merged.setdefault(repr(settings), {**settings, "params": []})["params"].append(name)
+    return {"state": by_name["state"], "param_groups": list(merged.values())}

@@ -1,0 +1,1 @@
+"""The load: check that a checkpoint fits, and reshard it into the live job."""

@@ -1,0 +1,1 @@
+"""The save: capture, stage, write each rank's file, and commit."""

@@ -1,1 +1,0 @@
-"""Save, load, gather and export, on fragments. Nothing here knows how a job is parallel."""
