@@ -11,8 +11,9 @@ import torch
 
 from unified_ckpt.format import reads
 from unified_ckpt.format.layout import describe_holdings, plan_layouts
-from unified_ckpt.format.manifest import LayoutColumns, Manifest, RankFile, TensorColumns, new_save_id
+from unified_ckpt.format.manifest import Manifest, RankFile, new_save_id
 from unified_ckpt.format.rank_file import Entry
+from unified_ckpt.format.tensor_table import LayoutColumns, TensorColumns
 from unified_ckpt.fragment import Fragment, Key, TensorInfo
 from unified_ckpt.geometry import flat_boxes
 
@@ -95,7 +96,8 @@ def resumed(data, shapes, stage, rank, world, expert_parallel):
     held = holdings(shapes, stage, rank, world, expert_parallel)
     fragments = [Fragment(key, box, torch.empty(box.size, device="meta")) for key, box in held]
     start = time.perf_counter()
-    layouts = Manifest.decode(data, "manifest").contents("manifest")[1]
+    manifest = Manifest.decode(data, "manifest")
+    layouts = manifest.contents("manifest", [file.size for file in manifest.files])[1]
     opened = time.perf_counter()
     targets, planned = {}, []
     for fragment in fragments:

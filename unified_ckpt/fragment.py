@@ -33,6 +33,11 @@ class Key(NamedTuple):
         return f"{self.slot}/{self.name}"
 
 
+def format_version(key: Key) -> int:
+    """The oldest version of the format whose readers do right by a checkpoint that has this tensor."""
+    return 1
+
+
 class TensorInfo(NamedTuple):
     shape: Shape
     dtype: torch.dtype

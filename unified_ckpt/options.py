@@ -71,6 +71,10 @@ class Options(BaseModel):
     remote_dir: Annotated[str, Field(min_length=1)] | None = None
     save_master_weights: Switch = True
     optimizer_precision: Annotated[Precision, BeforeValidator(_word)] = "exact"
+    strict: Switch = True
+    load_optimizer_states: Switch = True
+    optimizer_settings: Annotated[Literal["keep", "new"], BeforeValidator(_word)] = "keep"
+    rank_state: Annotated[Literal["refuse", "first"], BeforeValidator(_word)] = "refuse"
 
     def updated(self, values: Mapping[str, Any], where: str = "the options") -> Options:
         for key in values:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -31,6 +31,14 @@ class Source(ABC):
     lacks_optimizer: str | None = None
     # Files such as config.json that an importer made. They go over any that lie beside the checkpoint.
     side_files: Mapping[str, bytes] = {}
+    # The further models of the checkpoint by name, and the name of this one if it is such a part.
+    parts: Mapping[str, Source] = {}
+    part: str | None = None
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.path if self.part is None else f"{self.path} (part {self.part!r})"
 
     @abstractmethod
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
@@ -84,6 +92,9 @@ class Request:
     progress: bool = True
     rng: bool = True
     strict: bool = True
+    # As the options of these names.
+    optimizer_settings: Literal["keep", "new"] = "keep"
+    rank_state: Literal["refuse", "first"] = "refuse"
 
 
 @dataclass

@@ -152,7 +152,7 @@ def test_retention_does_not_follow_a_link_out_of_the_folder(folder):
 
 def test_a_newer_version_says_to_upgrade_and_is_neither_passed_over_nor_deleted(folder):
     unified_ckpt.save(folder.parent / "older", torch.nn.Linear(1, 1))
-    write_signed(folder, read_manifest(folder) | {"version": 2, "unheard_of": 1})
+    write_signed(folder, read_manifest(folder) | {"version": 3, "unheard_of": 1})
     (folder.parent / "latest").write_text("a")
     kind, message = error_of(unified_ckpt.load, folder.parent, torch.nn.Linear(1, 1))
     assert kind is FormatVersionError and "Upgrade unified_ckpt" in message

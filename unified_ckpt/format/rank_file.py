@@ -32,6 +32,11 @@ def own_entry_name(key: Key) -> str:
     return f"own/{key}"
 
 
+def part_prefix(number: int) -> str:
+    """What the names of a part's entries begin with. Parts count from 1, and the main model is 0."""
+    return f"part-{number}/" if number else ""
+
+
 def block_bytes(nbytes: int) -> int:
     """About 1/64 of an entry, so that a reader who needs part of a small one reads little more."""
     return 1 << min(max(nbytes.bit_length() - 7, 14), 22)

@@ -14,31 +14,80 @@ import xxhash
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import encoded, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
-from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index
-from unified_ckpt.format.relay import FolderViews, Relay
+from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index, part_prefix
+from unified_ckpt.format.relay import Relay
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
+from unified_ckpt.format.views import FolderViews
 from unified_ckpt.fragment import STATE, Fragment, Key
 from unified_ckpt.geometry import Box, Shape
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Store
 
 
-class UnifiedSource(Source):
-    format = "unified"
+class RankFiles:
+    """The data files of one save, and the indexes that have been read of them. All its parts share them."""
 
     def __init__(self, store: Store, manifest: Manifest, folder_views: FolderViews) -> None:
-        self.store, self.manifest, self.path = store, manifest, store.location
-        self.catalog, self._layouts = manifest.contents(store.path(MANIFEST))
-        self._encodings = manifest.encodings()
-        keys = list(self.catalog.tensors)
-        self._names = set(map(str, keys))
-        self.varies = {keys[number] for number in manifest.varies}
+        self._store, self._files = store, manifest.files
         sizes = {rank_file(rank): file.size for rank, file in enumerate(manifest.files)}
-        self._relay = Relay(folder_views, store.child(data_folder(manifest.id)), sizes)
-        self._indexes: dict[int, dict[str, Entry]] = {}
+        self.relay = Relay(folder_views, store.child(data_folder(manifest.id)), sizes)
+        self.indexes: dict[int, dict[str, Entry]] = {}
+        # An entry's name is one of these with a box after it, or the own copy of one.
+        self._names = set()
+        for number, table in enumerate((manifest, *manifest.parts.values())):
+            for key in map(Key, table.tensors.name, table.tensors.slot):
+                self._names |= {part_prefix(number) + str(key), part_prefix(number) + own_entry_name(key)}
+
+    def open(self, ranks: Iterable[int]) -> None:
+        files = {rank: self._files[rank] for rank in ranks if rank not in self.indexes}
+        ends = {rank: (bytearray(file.header_size), bytearray(file.table_size)) for rank, file in files.items()}
+        planned: list[reads.Read] = []
+        for rank, (header, table) in ends.items():
+            planned += reads.plan_copy(rank_file(rank), 0, header)
+            planned += reads.plan_copy(rank_file(rank), files[rank].size - len(table), table)
+        self.relay.perform(planned)
+        for rank, (header, table) in ends.items():
+            index = parse_index(self.relay.store.path(rank_file(rank)), files[rank], header, table)
+            # A tensor that the manifest has lost or renamed would otherwise just not be loaded.
+            for name in index.keys() - {PADDING}:
+                if name.rpartition("[")[0] not in self._names and name not in self._names:
+                    raise self.disagreement(rank, name)
+            self.indexes[rank] = index
+
+    def disagreement(self, rank: int, name: str) -> CorruptCheckpointError:
+        path = self.relay.store.path(rank_file(rank))
+        return CorruptCheckpointError(f"{path} does not hold {name} as {self._store.path(MANIFEST)} describes it.")
+
+
+class UnifiedSource(Source):
+    """The main model of a checkpoint or, with `part`, one of its further ones."""
+
+    format = "unified"
+
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        folder_views: FolderViews,
+        part: str | None = None,
+        files: RankFiles | None = None,
+    ) -> None:
+        self.store, self.manifest, self.path, self.part = store, manifest, store.location, part
+        table = manifest if part is None else manifest.parts[part]
+        self._prefix = "" if part is None else part_prefix(list(manifest.parts).index(part) + 1)
+        self.catalog, self._layouts = table.contents(store.path(MANIFEST), [file.size for file in manifest.files])
+        self._encodings = table.encodings()
+        keys = list(self.catalog.tensors)
+        self.varies = {keys[number] for number in table.varies}
+        self._files = files or RankFiles(store, manifest, folder_views)
+        self._own_parts = {
+            name: UnifiedSource(store, manifest, folder_views, name, self._files)
+            for name in (manifest.parts if part is None else ())
+        }
+        self.parts = dict(self._own_parts)
 
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
-        self._open_indexes([rank] if rank is not None and any(f.key in self.varies for f in fragments) else [])
+        self._files.open([rank] if rank is not None and any(f.key in self.varies for f in fragments) else [])
         targets: dict[tuple[int, Key, Box, bool], list[Fragment]] = {}
         for fragment in fragments:
             key = fragment.key
@@ -47,19 +96,23 @@ class UnifiedSource(Source):
                 continue
             for writer, box in self._layouts[key].overlapping(fragment.box):
                 targets.setdefault((writer, self._sharing(key)[0], box, False), []).append(fragment)
-        self._open_indexes(writer for writer, *_ in targets)
+        self._files.open(writer for writer, *_ in targets)
         planned: list[reads.Read] = []
         for (writer, key, box, is_own), wanting in targets.items():
-            entry = self._indexes[writer][own_entry_name(key)] if is_own else self._entry(writer, key, box)
+            entry = (
+                self._files.indexes[writer][self._prefix + own_entry_name(key)]
+                if is_own
+                else self._entry(writer, key, box)
+            )
             if encoding := self._encodings.get(key):
                 dtype = self.catalog.tensors[key].dtype
                 planned += encoded.plan_entry(rank_file(writer), entry, box, wanting, encoding, dtype)
             else:
                 planned += reads.plan_entry(rank_file(writer), entry, box, wanting)
-        self._relay.perform(planned)
+        self._files.relay.perform(planned)
 
     def states(self, rank: int | None = None) -> dict[str, Any]:
-        self._open_indexes([] if rank is None else [rank])
+        self._files.open([] if rank is None else [rank])
         fragments = []
         for key, info in self.catalog.tensors.items():
             if key.slot == STATE:
@@ -85,36 +138,29 @@ class UnifiedSource(Source):
             )
 
     def verify_data(self, progress: Progress | None = None) -> None:
-        """Check all that a resume could read. Each rank of the rank group takes its share of the files."""
-        relay = self._relay
+        """Check all that a resume could read, of all parts. Each rank takes its share of the files."""
+        relay = self._files.relay
         mine = [n for n in range(len(self.manifest.files)) if relay.reader_of(rank_file(n), n) == relay.comm.rank]
-        self._open_indexes(mine)
-        for key, layout in self._layouts.items():
-            for writer in set(layout.ranks).intersection(mine):
-                for box in layout.of_rank(writer):
-                    self._entry(writer, self._sharing(key)[0], box)
-        planned = [read for n in mine for e in self._indexes[n].values() for read in reads.plan_check(rank_file(n), e)]
+        self._files.open(mine)
+        for source in (self, *self._own_parts.values()):
+            source._check_entries(mine)
+        planned = [
+            read for n in mine for e in self._files.indexes[n].values() for read in reads.plan_check(rank_file(n), e)
+        ]
         relay.perform([replace(read, use=partial(_reported, read, progress)) for read in planned])
+        # Accelerate's further models may have been saved in folders of their own.
+        for name in (name for name in self.parts if name not in self._own_parts):
+            self.parts[name].verify(progress)
 
     def derived_fault(self, name: str, progress: Progress | None = None) -> str | None:
         """What is wrong with a file that has a fixed name, if anything."""
         return derived_fault(self.store, name, self.manifest.derived[name], progress)
 
-    def _open_indexes(self, ranks: Iterable[int]) -> None:
-        files = {rank: self.manifest.files[rank] for rank in ranks if rank not in self._indexes}
-        parts = {rank: (bytearray(file.header_size), bytearray(file.table_size)) for rank, file in files.items()}
-        planned: list[reads.Read] = []
-        for rank, (header, table) in parts.items():
-            planned += reads.plan_copy(rank_file(rank), 0, header)
-            planned += reads.plan_copy(rank_file(rank), files[rank].size - len(table), table)
-        self._relay.perform(planned)
-        for rank, (header, table) in parts.items():
-            index = parse_index(self._relay.store.path(rank_file(rank)), files[rank], header, table)
-            # A tensor that the manifest has lost or renamed would otherwise just not be loaded.
-            for name in index.keys() - {PADDING}:
-                if name.rpartition("[")[0] not in self._names and name.partition("/")[2] not in self._names:
-                    raise self._disagreement(rank, name)
-            self._indexes[rank] = index
+    def _check_entries(self, writers: list[int]) -> None:
+        for key, layout in self._layouts.items():
+            for writer in set(layout.ranks).intersection(writers):
+                for box in layout.of_rank(writer):
+                    self._entry(writer, self._sharing(key)[0], box)
 
     def _sharing(self, key: Key) -> list[Key]:
         return encoded.members(key, self._encodings.get(key))
@@ -124,21 +170,17 @@ class UnifiedSource(Source):
         return encoded.stored_as(encoding, box.size) if encoding else (box.size, self.catalog.tensors[key].dtype)
 
     def _entry(self, writer: int, key: Key, box: Box) -> Entry:
-        entry = self._indexes[writer].get(entry_name(key, box))
+        entry = self._files.indexes[writer].get(self._prefix + entry_name(key, box))
         if entry is None or (entry.shape, entry.dtype) != self._form(key, box):
-            raise self._disagreement(writer, entry_name(key, box))
+            raise self._files.disagreement(writer, entry_name(key, box))
         return entry
 
     def _own(self, key: Key, rank: int) -> Entry | None:
-        entry = self._indexes[rank].get(own_entry_name(key)) if key in self.varies else None
+        entry = self._files.indexes[rank].get(self._prefix + own_entry_name(key)) if key in self.varies else None
         info = self.catalog.tensors[key]
         if entry and (entry.dtype != info.dtype or (key.slot != STATE and entry.shape != info.shape)):
-            raise self._disagreement(rank, entry.name)
+            raise self._files.disagreement(rank, entry.name)
         return entry
-
-    def _disagreement(self, rank: int, name: str) -> CorruptCheckpointError:
-        path = self._relay.store.path(rank_file(rank))
-        return CorruptCheckpointError(f"{path} does not hold {name} as {self.store.path(MANIFEST)} describes it.")
 
 
 def derived_fault(store: Store, name: str, expected: DerivedFile, progress: Progress | None = None) -> str | None:

@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 
-from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format.reads import Read, join_neighbours, perform
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
+from unified_ckpt.format.views import FolderViews
 from unified_ckpt.storage import Store
 
 BUCKET_BYTES = 8 * CHUNK_BYTES
 _ASKS_A_ROUND = 64
 Ask = tuple[int, str, int, int]  # the rank that serves, file, offset, size
-
-
-class FolderViews:
-    """One rank for each view of a folder, so that a thousand ranks do not all list it."""
-
-    def __init__(self, comm: RankGroup, store: Store) -> None:
-        self.comm = comm
-        self._view_of_rank = comm.distinct(store.identity())[1]
-        self._listers = [self._view_of_rank.index(view) for view in range(max(self._view_of_rank) + 1)]
-
-    def survey(self, look: Callable[[], Any]) -> list[Any]:
-        """What `look` finds in each rank's view, by rank."""
-        found, numbers = self.comm.distinct(look() if self.comm.rank in self._listers else None)
-        return [found[numbers[self._listers[view]]] for view in self._view_of_rank]
 
 
 class Relay:

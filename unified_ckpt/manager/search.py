@@ -12,7 +12,7 @@ from unified_ckpt.conventions import folder_names
 from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, StorageError, some
 from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.format.relay import FolderViews
+from unified_ckpt.format.views import FolderViews
 from unified_ckpt.importers import importer_for
 from unified_ckpt.importers.deepspeed import stock
 from unified_ckpt.manager.retention import readable_manifest, save_ids

@@ -16,7 +16,8 @@ from unified_ckpt.exporters.outputs import Output, Wanted, stored_slabs, windows
 from unified_ckpt.format.manifest import LATEST, MANIFEST, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import Entries, write_rank_file
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.format.relay import FolderViews
+from unified_ckpt.format.tensor_table import TensorTable
+from unified_ckpt.format.views import FolderViews
 from unified_ckpt.fragment import Key
 from unified_ckpt.manager import retention
 from unified_ckpt.planning.save_plan import SavePlan
@@ -140,7 +141,9 @@ def _is_disk_leader(rank: int, data: Store, size: int) -> bool:
 def _manifest(plan: Plan, files: list[Any], derived: dict[str, Any]) -> Manifest:
     share, target = plan.share, plan.target
     return Manifest.of(
-        *(share.catalog, share.layouts, share.layout_numbers, share.varies, plan.encodings),
+        TensorTable.describing(share.catalog, share.layouts, share.layout_numbers, share.varies, plan.encodings),
+        {},
+        {},
         id=plan.save_id,
         name=target.folder.parent()[1],
         pinned=target.pinned,

@@ -19,6 +19,7 @@ from unified_ckpt.format.layout import Layout
 from unified_ckpt.format.manifest import MANIFEST, Manifest, RankFile, data_folder, new_save_id, rank_file
 from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank_file
 from unified_ckpt.format.safetensors import Computed, from_bytes
+from unified_ckpt.format.tensor_table import TensorTable
 from unified_ckpt.fragment import STATE, WEIGHT, WORKING, Key, TensorInfo
 from unified_ckpt.geometry import Box
 from unified_ckpt.options import Options
@@ -66,7 +67,10 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], options: Op
         with folder.writing(output.name, output.most_bytes) as sink:
             derived[output.name] = render(output, sink, stored_slabs(source, output.wanted))
     rest = {"id": save_id, "pinned": False, "derived": derived, "files": files}
-    folder.write(MANIFEST, Manifest.of(catalog, layouts, numbers, varies, encodings, **rest).encode())
+    folder.write(
+        MANIFEST,
+        Manifest.of(TensorTable.describing(catalog, layouts, numbers, varies, encodings), {}, {}, **rest).encode(),
+    )
 
 
 def _whole_layouts(

@@ -101,6 +101,17 @@ class Store(ABC):
     def remove(self, name: str) -> None:
         """Durably delete a file, if it is there."""
 
+    def move(self, name: str, new_name: str) -> bool:
+        """Durably rename a small file, and return whether it was there.
+
+        On a disk, only one of two processes that move the same file succeeds. In an object store both may.
+        """
+        data = self.read(name, 1 << 20)
+        if data is not None:
+            self.write(new_name, data)
+            self.remove(name)
+        return data is not None
+
     @abstractmethod
     def tidy(self, only: str | None = None) -> None:
         """Drop what dead writers left here, or `only` those of one file, and then the folder if it is empty."""

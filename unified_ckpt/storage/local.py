@@ -176,6 +176,15 @@ class LocalStore(Store):
             os.unlink(path)
             _sync_folder(os.path.dirname(path))
 
+    def move(self, name: str, new_name: str) -> bool:
+        with _explained("rename", self.path(name)):
+            try:
+                os.replace(self.path(name), self.path(new_name))
+            except FileNotFoundError:
+                return False
+            _sync_folder(self.location)
+        return True
+
     def tidy(self, only: str | None = None) -> None:
         for name in self.entries():
             if is_unpublished(name, only):

@@ -1,0 +1,32 @@
+"""What the ranks see of one path. On node-local disks, each node sees another folder there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from unified_ckpt.comm import RankGroup
+from unified_ckpt.storage import Store
+
+
+class FolderViews:
+    """Chooses one rank for each view of a folder, so that a thousand ranks do not all list it. All ranks call.
+
+    A view is a machine's mount of the folder. Several views may still be of one shared disk.
+    """
+
+    def __init__(self, comm: RankGroup, store: Store) -> None:
+        self.comm = comm
+        self._view_of_rank = comm.distinct(store.identity())[1]
+        # The first rank of each view.
+        self.leaders = [self._view_of_rank.index(view) for view in range(max(self._view_of_rank) + 1)]
+        self.is_leader = comm.rank in self.leaders
+
+    def survey(self, look: Callable[[], Any]) -> list[Any]:
+        """What `look` finds in each rank's view, by rank."""
+        found, numbers = self.comm.distinct(look() if self.is_leader else None)
+        return [found[numbers[self.leaders[view]]] for view in self._view_of_rank]
+
+    def distinct(self, look: Callable[[], Any]) -> list[Any]:
+        """The different things that `look` finds, rank 0's first."""
+        return list({id(view): view for view in self.survey(look)}.values())
