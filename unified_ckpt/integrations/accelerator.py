@@ -16,8 +16,8 @@ from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchError, OptionError, UnsupportedError
 from unified_ckpt.format.manifest import MANIFEST
-from unified_ckpt.integrations import accelerated_schedule, engine
-from unified_ckpt.integrations.common import check_at_start, refuse_trainer_options
+from unified_ckpt.integrations import accelerated_schedule
+from unified_ckpt.integrations.common import check_at_start, managed, refuse_trainer_options, request_for
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager import retention
@@ -72,7 +72,7 @@ def _construct(original: Original, accelerator: Any, *args: Any, unified_checkpo
 def _prepare(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     known = len(accelerator._optimizers)
     prepared = original(accelerator, *args, **kwargs)
-    trains = len(accelerator._optimizers) > known and accelerator._models and not engine.managed.get()
+    trains = len(accelerator._optimizers) > known and accelerator._models and not managed.get()
     if trains and (options := _options(accelerator)):
         comm = RankGroup(options.timeout)
         with comm.operation("Accelerator.prepare"):
@@ -191,7 +191,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
         if location is not None and (locator := Locator(comm, location)).holds_unified(None):
             strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
             optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
-            request = engine.request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
+            request = request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
             return locator.use_first(None, lambda source: _load_all(accelerator, comm, source, request))
     return original(accelerator, input_dir, *args, **kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ from unified_ckpt.planning.replicas import refuse_far
 from unified_ckpt.planning.save_plan import plan_save
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Location
+
+# Set while Trainer builds its engine, which it then checks and saves by itself.
+managed: ContextVar[bool] = ContextVar("managed", default=False)
+
+
+def request_for(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
+    rest = not module_only
+    return Request(optimizer and rest, scheduler and rest, progress=rest, rng=optimizer and rest, strict=strict)
 
 
 def rank_group_for(options: Options, overrides: Mapping[str, Any]) -> RankGroup:

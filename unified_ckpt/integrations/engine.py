@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
@@ -16,17 +15,21 @@ from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state
 from unified_ckpt.importers.deepspeed import stock as stock_files
 from unified_ckpt.integrations import stock_loader
-from unified_ckpt.integrations.common import check_at_start, rank_group_for, refuse_trainer_options, resume
+from unified_ckpt.integrations.common import (
+    check_at_start,
+    managed,
+    rank_group_for,
+    refuse_trainer_options,
+    request_for,
+    resume,
+)
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.search import Locator
 from unified_ckpt.options import Options, from_deepspeed_config
 from unified_ckpt.saving.save import Contents, Saved, Target, save
-from unified_ckpt.source import Request, Source
+from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, open_store
-
-# Set while Trainer builds its engine, which it then checks and saves by itself.
-managed: ContextVar[bool] = ContextVar("managed", default=False)
 
 
 def install(patches: Patches) -> None:
@@ -91,11 +94,6 @@ def load_unified(
         )
         loaded = resume(comm, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
     return loaded.path, loaded.client_state
-
-
-def request_for(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
-    rest = not module_only
-    return Request(optimizer and rest, scheduler and rest, progress=rest, rng=optimizer and rest, strict=strict)
 
 
 def _initializer(cls: type) -> Callable[..., None]:

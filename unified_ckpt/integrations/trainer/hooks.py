@@ -18,7 +18,7 @@ from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
 from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.integrations import engine
+from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import batches, folders, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
@@ -92,7 +92,7 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
         if trainer._unified_session:
             _refuse_backend(trainer)
         stack.callback(running.reset, running.set(session))
-        stack.callback(engine.managed.reset, engine.managed.set(True))
+        stack.callback(managed.reset, managed.set(True))
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
