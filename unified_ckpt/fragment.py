@@ -152,3 +152,5 @@ class Capture:
     optimizer: OptimizerInfo | None = None
     # Small state by section: scheduler, counters, RNG, client state.
     states: dict[str, Any] = field(default_factory=dict)
+    # Where planning keeps what the next save of the same model can use again.
+    plan_cache: dict[str, Any] = field(default_factory=dict)

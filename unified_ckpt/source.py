@@ -83,6 +83,31 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """How the caller of a load asks for each way to go on, as a phrase for messages. None where it cannot."""
+
+    not_strict: str | None = "pass strict=False"
+    without_optimizer: str | None = "pass load_optimizer_states=False"
+    first_rank_state: str | None = 'pass rank_state="first"'
+    new_settings: str | None = 'pass optimizer_settings="new"'
+
+    @classmethod
+    def as_keys_of(cls, where: str) -> Spelling:
+        """For a caller whose options are the keys of a dict, such as a section of a config."""
+        return cls(
+            not_strict=f'set "strict" to false in {where}',
+            without_optimizer=f'set "load_optimizer_states" to false in {where}',
+            first_rank_state=f'set "rank_state" to "first" in {where}',
+            new_settings=f'set "optimizer_settings" to "new" in {where}',
+        )
+
+
+def advise(phrase: str | None, sentence: str) -> str:
+    """A sentence to end a message with, around one of a `Spelling`'s phrases. Nothing if the caller lacks it."""
+    return "" if phrase is None else " " + sentence.format(phrase)
+
+
+@dataclass(frozen=True)
 class Request:
     """What a load restores besides the weights."""
 
@@ -95,6 +120,7 @@ class Request:
     # As the options of these names.
     optimizer_settings: Literal["keep", "new"] = "keep"
     rank_state: Literal["refuse", "first"] = "refuse"
+    spelling: Spelling = Spelling()
 
 
 @dataclass
@@ -118,7 +144,7 @@ class Restore(Protocol):
     warnings: list[str]
 
     def begin(self) -> list[Fragment]:
-        """Mark the job as partial, make room for the state, and list what to fill under the stored names."""
+        """Mark the job as half loaded, make room for the state, and list what to fill under the stored names."""
 
     def finish(self) -> None:
         """Spread the loaded weights and set the small state. May use the job's collectives."""
@@ -153,3 +179,9 @@ class Adapter(Protocol):
         """Whether separate masters and elementwise state are known to stay as they are until the next step."""
 
     def plan_restore(self, match: Match) -> Restore: ...
+
+    def mark_half_loaded(self) -> None:
+        """From now on the job refuses to step or to be saved."""
+
+    def mark_whole(self) -> None:
+        """Undo `mark_half_loaded`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -14,29 +13,18 @@ import torch.distributed as dist
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
 from unified_ckpt.adapters import rng, schedule
+from unified_ckpt.adapters.model_record import check_whole, record_of
 from unified_ckpt.adapters.optimizer_capture import capture_optimizer, cut_name, names_of
 from unified_ckpt.adapters.optimizer_restore import OptimizerRestore
 from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run, local
-from unified_ckpt.errors import JobStateError, UnsupportedError, log, some
+from unified_ckpt.conventions import sections
+from unified_ckpt.conventions.optimizers import is_opaque
+from unified_ckpt.conventions.wrappers import plain_name
+from unified_ckpt.errors import UnsupportedError, log, some
 from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, OptimizerInfo, Role, TensorInfo
-from unified_ckpt.source import Match
+from unified_ckpt.source import Match, advise
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-# The models whose load stopped half way, with the hooks that keep their optimizers from stepping.
-_partial: weakref.WeakKeyDictionary[torch.nn.Module, list[Any]] = weakref.WeakKeyDictionary()
-
-
-def plain_name(name: str) -> str:
-    """A name without what torch.compile and activation checkpointing put into it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def check_whole(module: torch.nn.Module) -> None:
-    if module in _partial:
-        raise JobStateError(
-            "A load into this model stopped half way, so it holds a mix of two states. "
-            "It cannot step or be saved until a load succeeds."
-        )
+__all__ = ["Job", "check_whole"]
 
 
 class Job(ABC):
@@ -44,8 +32,7 @@ class Job(ABC):
 
     def __init__(self, module: torch.nn.Module, scheduler: Any) -> None:
         self.module = module
-        # Accelerate's wrapper keeps the state in the scheduler inside it.
-        self.scheduler = getattr(scheduler, "scheduler", scheduler)
+        self.scheduler = _without_accelerate(scheduler)
 
     @abstractmethod
     def layout(self) -> dict[str, str]: ...
@@ -78,6 +65,11 @@ class Job(ABC):
         """What this rank holds of a parameter or buffer that has no master."""
         return Run.whole(self.cuts[id(tensor)]), tensor
 
+    @property
+    def shards_parameters(self) -> bool:
+        """Whether a rank holds only a shard of each parameter between steps, as under ZeRO-3 and FSDP2."""
+        return False
+
     def step(self) -> int | None:
         return None
 
@@ -88,6 +80,17 @@ class Job(ABC):
     def block_steps(self) -> list[Any]:
         """Hooks that make a step call `check_whole`."""
         return []
+
+    def mark_half_loaded(self) -> None:
+        record = record_of(self.module)
+        if record.half_loaded is None:
+            record.half_loaded = self.block_steps()
+
+    def mark_whole(self) -> None:
+        record = record_of(self.module)
+        for hook in record.half_loaded or ():
+            hook.remove()
+        record.half_loaded = None
 
     def hold_steps(self, wait: Callable[[], object]) -> list[Any]:
         def hook(*_: Any) -> None:
@@ -170,7 +173,7 @@ class Job(ABC):
             role: Role = "parameter" if tensor.requires_grad else "frozen"
             role = role if isinstance(tensor, torch.nn.Parameter) else "buffer"
             dtype = masters.get(id(tensor), tensor.dtype)
-            for part in cut.parts:
+            for part in cut.blocks:
                 training = None if dtype == tensor.dtype else tensor.dtype
                 catalog.tensors[Key(part.name)] = TensorInfo(part.shape, dtype, role, training)
         return catalog
@@ -185,7 +188,8 @@ class Job(ABC):
         catalog = self.describe()
         catalog.omitted = {name for name in omit if catalog.tensors.pop(Key(name), None)}
         capture = Capture(catalog, list(self.weight_fragments(catalog.weights())))
-        capture.states = {f"extra/{name}": module.get_extra_state() for name, module in self.with_extra_state()}
+        capture.plan_cache = record_of(self.module).plan_cache
+        capture.states = {sections.EXTRA + name: module.get_extra_state() for name, module in self.with_extra_state()}
         capture.states |= self.small_state() | rng.capture(self.device, self.accelerators()[1:])
         if optimizer and self.param_groups() is not None:
             capture_optimizer(self.flat_params, self.cuts, capture)
@@ -194,7 +198,7 @@ class Job(ABC):
             examples = self.group_examples()
             # Ranks that hold other layers or experts than the first have other groups too.
             apart = "model_parallel" in catalog.layout and dist.get_rank() > 0
-            section = schedule.section_of(examples) if apart else "scheduler"
+            section = schedule.section_of(examples) if apart else sections.SCHEDULER
             capture.states[section] = schedule.capture(self.scheduler, examples)
         return capture
 
@@ -223,9 +227,9 @@ class Job(ABC):
         for flat_param in self.flat_params:
             kind = kinds.kind_of(flat_param.optimizer)
             sharded = type(flat_param.master.data) is not torch.Tensor
-            if kind.startswith("torchao.") or (kinds.is_opaque(kind) and sharded):
+            if kind.startswith("torchao.") or (is_opaque(kind) and sharded):
                 raise UnsupportedError(f"{kind} keeps state in tensor subclasses that cannot be stored.")
-            if gathered and kinds.is_opaque(kind) and [cut_name(flat_param)] != names_of(flat_param, self.cuts):
+            if gathered and is_opaque(kind) and [cut_name(flat_param)] != names_of(flat_param, self.cuts):
                 raise UnsupportedError(f"{kind} keeps state for each shard, so gather_optimizer has no whole to write.")
 
     def plan_restore(self, match: Match) -> JobRestore:
@@ -256,7 +260,7 @@ class Job(ABC):
                 yield self.whole_name(plain_name(name)), module
 
     def padded_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {part.name: part.shape for cut in self.cuts.values() if cut.padded for part in cut.parts}
+        return {part.name: part.shape for cut in self.cuts.values() if cut.padded for part in cut.blocks}
 
     def group_names(self) -> list[list[str]]:
         groups: dict[int, list[str]] = {}
@@ -270,6 +274,13 @@ class Job(ABC):
             for flat_param in reversed(self.flat_params)
         }
         return [examples.get(id(group)) for group in self.param_groups() or []]
+
+
+def _without_accelerate(scheduler: Any) -> Any:
+    """Accelerate's wrappers hold no state of their own. Any other wrapper may, so it is asked itself."""
+    while type(scheduler).__module__.startswith("accelerate.") and hasattr(scheduler, "scheduler"):
+        scheduler = scheduler.scheduler
+    return scheduler
 
 
 def _check_storable(name: str, tensor: torch.Tensor) -> None:
@@ -290,24 +301,23 @@ class JobRestore:
         misfits = [
             f"{name or 'the model'}: its extra state is not in the checkpoint"
             for name, _ in job.with_extra_state()
-            if f"extra/{name}" not in states
+            if sections.EXTRA + name not in states
         ]
-        self._saved = OptimizerInfo(**states["optimizer"]) if "optimizer" in states else None
+        self._saved = OptimizerInfo(**states[sections.OPTIMIZER]) if sections.OPTIMIZER in states else None
         self._optimizer = None
         if request.optimizer and job.param_groups() is not None:
             if self._saved is None:
-                self.problems.append(
-                    "It holds no optimizer state. To start the optimizer afresh, pass load_optimizer_states=False."
-                )
+                advice = advise(request.spelling.without_optimizer, "To start the optimizer afresh, {}.")
+                self.problems.append(f"It holds no optimizer state.{advice}")
             else:
                 self._optimizer = OptimizerRestore(job.flat_params, job.cuts, self._saved, match)
                 self.problems += self._optimizer.problems
                 misfits += self._optimizer.misfits
         # A fresh optimizer may as well have a fresh schedule, where none was saved.
         self._schedule = (
-            request.scheduler and job.scheduler is not None and (request.optimizer or "scheduler" in states)
+            request.scheduler and job.scheduler is not None and (request.optimizer or sections.SCHEDULER in states)
         )
-        if self._schedule and (misfit := schedule.misfit(job.scheduler, states.get("scheduler"))):
+        if self._schedule and (misfit := schedule.misfit(job.scheduler, states.get(sections.SCHEDULER))):
             misfits.append(misfit)
             self._schedule = False
         self.problems += misfits if request.strict else []
@@ -317,8 +327,7 @@ class JobRestore:
         job, names = self.job, self.match.names
         job.begin_load()
         fragments = [replace(f, key=Key(names[f.key.name])) for f in job.weight_fragments(names)]
-        if job.module not in _partial:
-            _partial[job.module] = job.block_steps()
+        job.mark_half_loaded()
         job.zero_padding(names)
         return fragments + (self._optimizer.begin() if self._optimizer else [])
 
@@ -328,13 +337,11 @@ class JobRestore:
             self._optimizer.finish()
         job.finish_load(match)
         for name, module in job.with_extra_state():
-            if f"extra/{name}" in match.states:
-                module.set_extra_state(match.states[f"extra/{name}"])
+            if sections.EXTRA + name in match.states:
+                module.set_extra_state(match.states[sections.EXTRA + name])
         if self._schedule:
             examples = [name and match.names.get(name) for name in job.group_examples()]
             group_of = self._saved.group_of() if self._saved else {}
             schedule.restore(job.scheduler, match.states, examples, group_of)
         if match.request.rng:
             job.restore_rng(match)
-        for hook in _partial.pop(job.module):
-            hook.remove()

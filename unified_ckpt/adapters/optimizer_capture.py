@@ -10,6 +10,7 @@ import xxhash
 
 from unified_ckpt.adapters import optimizer_kinds as kinds
 from unified_ckpt.adapters.sharding import Cut, FlatParameter
+from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import UnsupportedError, some
 from unified_ckpt.fragment import MOMENT, OPAQUE, Capture, Fragment, Key, OptimizerInfo, TensorInfo
 from unified_ckpt.geometry import Box
@@ -47,7 +48,7 @@ def capture_optimizer(flat_params: Sequence[FlatParameter], cuts: Cuts, capture:
         state = {slot: value for slot, value in flat_param.state.items() if value is not None}
         elementwise = {slot: value for slot, value in state.items() if _is_elementwise(flat_param, slot, value)}
         scalars = {slot: value for slot, value in state.items() if slot not in elementwise}
-        if state and (kinds.is_opaque(info.kind) or not all(map(_is_scalar, scalars.values()))):
+        if state and (optimizers.is_opaque(info.kind) or not all(map(_is_scalar, scalars.values()))):
             _capture_opaque(flat_param, names, state, capture, info)
             continue
         if "step" in scalars:
@@ -55,7 +56,7 @@ def capture_optimizer(flat_params: Sequence[FlatParameter], cuts: Cuts, capture:
         if scalars:
             info.scalars |= dict.fromkeys(names, scalars)
         for slot, tensor in elementwise.items():
-            for part in (part for param in flat_param.params for part in cuts[id(param)].parts):
+            for part in (part for param in flat_param.params for part in cuts[id(param)].blocks):
                 capture.catalog.tensors[Key(part.name, MOMENT + slot)] = TensorInfo(part.shape, tensor.dtype)
             capture.fragments += flat_param.fragments(tensor, MOMENT + slot, slot)
     # Several tensors may be parts of one name.

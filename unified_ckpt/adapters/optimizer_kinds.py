@@ -1,23 +1,13 @@
-"""What cannot be learnt about an optimizer by looking at its state."""
+"""Which class a live optimizer is, and the form in which that class wants its state."""
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 
+from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import UnsupportedError
-
-# Settings that choose a kernel or label a group. They belong to the job that loads.
-LOCAL_SETTINGS = frozenset(["params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable"])
-# By family. Other programs' files do not say which class wrote them, so their state is all there is to go by.
-NEEDED_STATE = {
-    "adam": {"exp_avg", "exp_avg_sq"},
-    "sgd": {"momentum_buffer"},
-    "rmsprop": {"square_avg"},
-}
-_NOT_ELEMENTWISE = re.compile(r"adafactor|[48]bit|bitsandbytes|lbfgs|shampoo", re.IGNORECASE)
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
@@ -29,17 +19,6 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
 
 def _is_torch_class(cls: type) -> bool:
     return cls.__module__.startswith("torch.optim.") and cls is not torch.optim.Optimizer
-
-
-def family(kind: str) -> str:
-    """Equal for classes that can continue each other's runs, such as AdamW, FusedAdam and DeepSpeedCPUAdam."""
-    name = re.sub(r"^(DeepSpeedCPU|Fused|CPU)|W$", "", kind.rpartition(".")[2]).lower()
-    return kind if is_opaque(kind) else name
-
-
-def is_opaque(kind: str) -> bool:
-    """Whether the state depends on how parameters are cut, whatever its shapes."""
-    return bool(_NOT_ELEMENTWISE.search(kind))
 
 
 def refuse_wrapper(optimizer: torch.optim.Optimizer) -> None:
@@ -56,8 +35,7 @@ def _counter(optimizer: torch.optim.Optimizer) -> str:
 
 
 def counts_once_a_group(optimizer: torch.optim.Optimizer) -> bool:
-    """DeepSpeed's FusedAdam advances the step of a group's last parameter only, and uses it for all."""
-    return _counter(optimizer).startswith("deepspeed.") and _counter(optimizer).endswith(".FusedAdam")
+    return optimizers.counts_once_a_group(_counter(optimizer))
 
 
 def is_third_party(optimizer: torch.optim.Optimizer) -> bool:

@@ -11,12 +11,11 @@ import torch
 from unified_ckpt.adapters import optimizer_kinds as kinds
 from unified_ckpt.adapters.optimizer_capture import Cuts, cut_name, names_of
 from unified_ckpt.adapters.sharding import FlatParameter, local
+from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import some
 from unified_ckpt.fragment import MOMENT, OPAQUE, Fragment, Key, OptimizerInfo
 from unified_ckpt.geometry import Box
 from unified_ckpt.source import Match
-
-_SCHEDULE_SETTINGS = ("initial_lr", "max_lr", "min_lr")
 
 
 @dataclass
@@ -72,13 +71,13 @@ class OptimizerRestore:
     def _check_kind(self) -> None:
         saved, live = self.saved.kind, self._kind
         slots = {slot for slots in self._moments.values() for slot in slots}
-        if saved and kinds.family(saved) != kinds.family(live):
+        if saved and optimizers.family(saved) != optimizers.family(live):
             known = slots or self.saved.opaque_names
             (self.problems if known else self.misfits).append(
                 f"{saved} wrote the optimizer state, and {live} cannot continue from it. Use that optimizer, "
                 "or load without optimizer state."
             )
-        elif slots and not self._same_kind and not kinds.NEEDED_STATE.get(kinds.family(live), set()) <= slots:
+        elif slots and not self._same_kind and not optimizers.NEEDED_STATE.get(optimizers.family(live), set()) <= slots:
             self.problems.append(f"{live} cannot continue from the saved state, which is {some(sorted(slots))}.")
 
     def _check_trained(self, flat_params: Sequence[FlatParameter], cuts: Cuts) -> None:
@@ -158,11 +157,11 @@ class OptimizerRestore:
         if saved.get("use_muon", flat_param.group.get("use_muon")) != flat_param.group.get("use_muon"):
             self.problems.append(f"{name} is stepped by Muon in one job and by Adam in the other.")
         if self._same_kind:
-            return {key: value for key, value in saved.items() if key not in kinds.LOCAL_SETTINGS}
+            return {key: value for key, value in saved.items() if key not in optimizers.LOCAL_SETTINGS}
         for key in ("amsgrad", "maximize"):
             if saved.get(key) and not self._kind.startswith("torch.optim."):
                 self.problems.append(f"The saved optimizer used {key}, which {self._kind} does not apply.")
-        shared = {*flat_param.group, *_SCHEDULE_SETTINGS} - kinds.LOCAL_SETTINGS - {"step"}
+        shared = {*flat_param.group, *optimizers.SCHEDULE_SETTINGS} - optimizers.LOCAL_SETTINGS - {"step"}
         return {key: value for key, value in saved.items() if key in shared}
 
     def _make_room(self, plan: _Plan) -> Iterator[Fragment]:

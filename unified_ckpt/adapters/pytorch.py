@@ -13,9 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from unified_ckpt.adapters import dtensors, splits
-from unified_ckpt.adapters.job import Job, check_whole
+from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.model_record import check_whole
 from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
 from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run
+from unified_ckpt.conventions import sections
+from unified_ckpt.conventions.wrappers import COMPILED
 from unified_ckpt.errors import OptionError, UnsupportedError
 from unified_ckpt.source import Match
 
@@ -29,8 +32,8 @@ def unwrap(model: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(model, DistributedDataParallel | DataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        elif COMPILED in model._modules:
+            model = model.get_submodule(COMPILED)
         else:
             return model
 
@@ -38,12 +41,12 @@ def unwrap(model: torch.nn.Module) -> torch.nn.Module:
 def scaler_state(scaler: Any) -> dict[str, Any]:
     """A torch GradScaler's numbers, under the names that all backends share."""
     state = scaler.state_dict() if scaler is not None else {}
-    return {"loss_scale": {"scale": state["scale"], "good_steps": state["_growth_tracker"]}} if state else {}
+    return {sections.LOSS_SCALE: sections.loss_scale_of_torch(state)} if state else {}
 
 
 def load_scaler_state(scaler: Any, saved: dict[str, Any] | None) -> None:
     if saved and scaler is not None and scaler.is_enabled():
-        scaler.load_state_dict(scaler.state_dict() | {"scale": saved["scale"], "_growth_tracker": saved["good_steps"]})
+        scaler.load_state_dict(scaler.state_dict() | sections.loss_scale_for_torch(saved))
 
 
 class TorchJob(Job):
@@ -70,6 +73,10 @@ class TorchJob(Job):
         several = dist.is_initialized() and dist.get_world_size() > 1
         layout = {"backend": "FSDP2" if self._sharded else "DDP" if several else "one process"}
         return layout | ({"model_parallel": f"TP{self._peers[1]}"} if self._peers[1] > 1 else {})
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self._sharded
 
     @property
     def device(self) -> torch.device:
@@ -140,4 +147,4 @@ class TorchJob(Job):
 
     def finish_load(self, match: Match) -> None:
         if match.request.optimizer:
-            load_scaler_state(self.scaler, match.states.get("loss_scale"))
+            load_scaler_state(self.scaler, match.states.get(sections.LOSS_SCALE))

@@ -18,7 +18,7 @@ from unified_ckpt.geometry import Box, Shape, flat_boxes
 Spans = Sequence[range]
 
 
-class Part(NamedTuple):
+class Block(NamedTuple):
     """The block `local` of a module's tensor is the block `box` of the whole tensor `name`."""
 
     name: str
@@ -27,6 +27,11 @@ class Part(NamedTuple):
     local: Box
     # Where the two are arranged differently: for each dimension of the whole, the local one. Others have size 1.
     axes: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        # `cut_name` hashes this text, and checkpoints hold the digests, so it must never change.
+        box, held = (f"Box(start={box.start!r}, size={box.size!r})" for box in (self.box, self.local))
+        return f"Part(name={self.name!r}, shape={self.shape!r}, box={box}, local={held}, axes={self.axes!r})"
 
     def place(self, block: Box) -> Box:
         """Where a block of the local tensor lies in the whole."""
@@ -43,15 +48,19 @@ class Part(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A tensor as this rank's module sees it. What no part covers is padding."""
+    """A tensor as this rank's module sees it. What no block covers is padding."""
 
     shape: Shape
-    parts: tuple[Part, ...]
+    blocks: tuple[Block, ...]
+
+    def __repr__(self) -> str:
+        # As fixed as that of a `Block`.
+        return f"Cut(shape={self.shape!r}, parts={self.blocks!r})"
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> Cut:
         box = Box.whole(shape)
-        return cls(box.size, (Part(name, box.size, box, box),))
+        return cls(box.size, (Block(name, box.size, box, box),))
 
     @classmethod
     def of_spans(cls, name: str, whole: Sequence[int], spans: Mapping[int, Spans]) -> Cut:
@@ -62,7 +71,7 @@ class Cut(NamedTuple):
         for corner in itertools.product(*placed):
             size = tuple(len(span) for span, _ in corner)
             box = Box(tuple(span.start for span, _ in corner), size)
-            parts.append(Part(name, tuple(whole), box, Box(tuple(at for _, at in corner), size)))
+            parts.append(Block(name, tuple(whole), box, Box(tuple(at for _, at in corner), size)))
         return cls(tuple(sum(map(len, ranges)) for ranges in held), tuple(parts))
 
     @property
@@ -71,11 +80,11 @@ class Cut(NamedTuple):
 
     @property
     def padded(self) -> bool:
-        return sum(part.local.volume for part in self.parts) < self.numel
+        return sum(part.local.volume for part in self.blocks) < self.numel
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(part.name for part in self.parts))
+        return list(dict.fromkeys(part.name for part in self.blocks))
 
 
 @dataclass
@@ -95,7 +104,7 @@ class Run:
 
     def fragments(self, tensor: torch.Tensor, slot: str, with_working: bool = False) -> Iterator[Fragment]:
         for block, views in self._blocks(tensor, with_working):
-            for part in self.cut.parts:
+            for part in self.cut.blocks:
                 if shared := part.local.overlap(block):
                     index = ... if shared == block else shared.slices(block)
                     yield Fragment(Key(part.name, slot), part.place(shared), *(part.turned(v[index]) for v in views))
@@ -103,7 +112,7 @@ class Run:
     def padding(self, tensor: torch.Tensor, with_working: bool = False) -> Iterator[torch.Tensor]:
         for block, views in self._blocks(tensor, with_working) if self.cut.padded else ():
             left = [block]
-            for part in self.cut.parts:
+            for part in self.cut.blocks:
                 left = [rest for box in left for rest in box.without(part.local)]
             yield from (view[box.slices(block) or ...] for box in left for view in views)
 

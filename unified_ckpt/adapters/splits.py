@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.adapters.job import plain_name
-from unified_ckpt.adapters.sharding import Cut, Part
+from unified_ckpt.adapters.sharding import Block, Cut
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.errors import OptionError, UnsupportedError, some
 from unified_ckpt.geometry import Box, Shape
 
@@ -124,7 +124,7 @@ def cut(name: str, tensor: torch.Tensor, shape: Shape, rule: Split | None, place
         return Cut.whole(name, shape)
     if rule.only_rank is not None and rule.only_rank < place.size and shape:
         nothing = Box.whole((0,) * len(shape))
-        return Cut(shape, (Part(name, shape, nothing, nothing),))
+        return Cut(shape, (Block(name, shape, nothing, nothing),))
     misfit = UnsupportedError(f"{rule} does not fit {name}: each of {place.size} ranks holds {shape} of it.")
     if rule.dim is None or not -len(shape) <= rule.dim < len(shape):
         raise misfit

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log, some
 from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
 from unified_ckpt.loading import reshard
 from unified_ckpt.planning import replicas
 from unified_ckpt.planning.catalogs import merge_catalogs
-from unified_ckpt.source import Adapter, Match, Request, Source
+from unified_ckpt.source import Adapter, Match, Request, Restore, Source
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Loaded:
 
     @property
     def client_state(self) -> Any:
-        return self.match.states.get("client_state", {})
+        return self.match.states.get(sections.CLIENT_STATE, {})
 
 
 @dataclass
@@ -38,42 +39,91 @@ class Fit:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class PreparedLoad:
+    """A load that has passed every check on all ranks, and has changed nothing yet.
+
+    To load several models as one: prepare all, mark all as half loaded, run all with `mark_whole=False`, and then
+    mark all as whole. Damage that the last one meets then stops the first from training too.
+    """
+
+    comm: RankGroup
+    adapter: Adapter
+    match: Match
+    restore: Restore
+    # Whether each rank holds the same boxes as the rank of its number did.
+    same_cuts: bool
+    warnings: list[str]
+
+    def mark_half_loaded(self) -> None:
+        self.adapter.mark_half_loaded()
+
+    def mark_whole(self) -> None:
+        self.adapter.mark_whole()
+
+    def run(self, *, mark_whole: bool = True) -> Loaded:
+        comm, source = self.comm, self.match.source
+        with comm.operation("load"), torch.no_grad():
+            comm.job_device = self.adapter.device
+            for warning in self.warnings:
+                comm.warn(warning)
+            self._fill(self.restore.begin())
+            comm.barrier()
+            self.restore.finish()
+        if mark_whole:
+            self.mark_whole()
+        log.info("Loaded %s, saved on %d ranks, on %d", source.label, source.catalog.world_size, comm.size)
+        return Loaded(source.path, self.match)
+
+    def _fill(self, fragments: list[Fragment]) -> None:
+        comm, source = self.comm, self.match.source
+        wanted, casts = list(fragments), []
+        for fragment in fragments:
+            if fragment.working is None:
+                continue
+            working = Key(fragment.key.name, WORKING)
+            if working in source.catalog.tensors:
+                wanted.append(Fragment(working, fragment.box, fragment.working))
+            else:
+                casts.append((fragment.working, fragment.data))
+        if self.same_cuts and sections.REPLICAS in self.match.states:
+            wanted = replicas.redirected(comm.rank, wanted, source.catalog.tensors)
+        reshard.fill(comm, source, wanted, comm.rank if self.match.same_ranks else None)
+        for copy, master in casts:
+            copy.copy_(master)
+
+
 def load(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> Loaded:
+    with comm.operation("load"):
+        return prepare(comm, adapter, source, request).run()
+
+
+def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> PreparedLoad:
+    """Hold the checkpoint against the job, and raise on all ranks if it does not fit."""
     with comm.operation("load"), torch.no_grad():
         comm.job_device = adapter.device
         source.meet(adapter, request)
-        live = merge_catalogs(comm, adapter.describe())
-        same = (live.world_size, live.grid) == (source.catalog.world_size, source.catalog.grid)
-        rank = comm.rank if same else None
-        fit = fit_weights(live, source.catalog)
-        match = Match(source, request, source.states(rank), fit.names, same)
+        live, saved = merge_catalogs(comm, adapter.describe()), source.catalog
+        same_ranks = (live.world_size, live.grid) == (saved.world_size, saved.grid)
+        same_cuts = same_ranks and live.layout == saved.layout
+        fit = fit_weights(live, saved)
+        states = source.states(comm.rank if same_ranks else None)
+        match = Match(source, request, states, fit.names, same_ranks)
         restore = adapter.plan_restore(match)
-        same_cuts = same and live.layout == source.catalog.layout
-        fatal, drifted = replicas.verdict(match.states.get(replicas.SECTION, {}), same_cuts, request.strict)
-        fit.warnings += drifted
-        if source.catalog.lossy:
-            fit.warnings.append(f"this checkpoint is lossy: {source.catalog.lossy}. The run will not continue exactly.")
-        _refuse_or_warn(comm, source, fit, fatal + comm.union(restore.problems), request.strict)
-        for warning in fit.warnings + comm.union(restore.warnings) + ([] if same else _first_copies(source)):
-            comm.warn(f"{source.path}: {warning}")
+        fatal, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), same_cuts, request.strict)
+        left = _refuse_misfits(source, fit, fatal + comm.union(restore.problems), request)
 
-        # What the importer said of the files that this checkpoint was converted from.
-        for note in (note for note in match.states.get("notes", ()) if note not in source.notes):
-            comm.warn(f"{source.path}, when it was converted: {note}")
-
-        fragments = restore.begin()
-        working = [Fragment(Key(f.key.name, WORKING), f.box, f.working) for f in fragments if f.working is not None]
-        wanted = fragments + [f for f in working if f.key in source.catalog.tensors]
-        if same_cuts and replicas.SECTION in match.states:
-            wanted = replicas.redirected(comm.rank, wanted, source.catalog.tensors)
-        reshard.fill(comm, source, wanted, rank)
-        for fragment in fragments:
-            if fragment.working is not None and Key(fragment.key.name, WORKING) not in source.catalog.tensors:
-                fragment.working.copy_(fragment.data)
-        comm.barrier()
-        restore.finish()
-    log.info("Loaded %s, saved on %d ranks, on %d", source.path, source.catalog.world_size, comm.size)
-    return Loaded(source.path, match)
+        found = left + fit.warnings + drifted
+        if saved.lossy:
+            found.append(f"this checkpoint is lossy: {saved.lossy}. The run will not continue exactly.")
+        found += comm.union(restore.warnings)
+        if not same_ranks:
+            found += _first_copies(source)
+        warnings = [f"{source.label}: {warning}" for warning in found]
+        for note in states.get(sections.NOTES, ()):
+            if note not in source.notes:
+                warnings.append(f"{source.label}, when it was converted: {note}")
+    return PreparedLoad(comm, adapter, match, restore, same_cuts, warnings)
 
 
 def fit_weights(live: Catalog, saved: Catalog) -> Fit:
@@ -112,21 +162,23 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
     return fit
 
 
-def _refuse_or_warn(comm: RankGroup, source: Source, fit: Fit, fatal: list[str], strict: bool) -> None:
+def _refuse_misfits(source: Source, fit: Fit, fatal: list[str], request: Request) -> list[str]:
+    """Raise if the load cannot go on. Otherwise the warning about the tensors that it leaves out, if any."""
     misfits = fit.reshaped + fit.problems
-    if misfits and not strict:
-        comm.warn(f"{source.path}: these are left as they are:{listing(misfits)}")
-        misfits = []
-    if misfits or fatal:
-        advice = "\nBuild the model as it was saved and change it after loading, or pass strict=False to leave "
-        advice += "such tensors as they are."
-        error = ShapeMismatchError if fit.reshaped and strict else MismatchError
-        raise error(
-            f"{source.path} does not fit this job.{listing(misfits)}{listing(fatal)}{advice if misfits else ''}"
-        )
+    refused = misfits if request.strict else []
+    if not refused and not fatal:
+        return [f"these are left as they are:{listing(misfits)}"] if misfits else []
+    message = f"{source.label} does not fit this job.{listing(refused)}{listing(fatal)}"
+    if refused:
+        message += "\nBuild the model as it was saved and change it after loading"
+        if request.spelling.not_strict:
+            message += f", or {request.spelling.not_strict} to leave such tensors as they are"
+        message += "."
+    error = ShapeMismatchError if fit.reshaped and request.strict else MismatchError
+    raise error(message)
 
 
 def _first_copies(source: Source) -> list[str]:
     # Each rank gets a fresh random stream rather than the first rank's, so those need no warning.
-    names = sorted(key.name for key in source.varies if not (key.slot == STATE and key.name.startswith("rng")))
+    names = sorted(key.name for key in source.varies if not (key.slot == STATE and key.name.startswith(sections.RNG)))
     return [f"{some(names)} differed among the ranks that saved. All ranks get the first rank's."] if names else []

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.format import small_state
 from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES
@@ -58,18 +59,12 @@ def merge_optimizers(comm: RankGroup, mine: OptimizerInfo | None) -> OptimizerIn
     if any(part.opaque_names for part in parts):
         for own in reversed(distinct(mine and {"opaque_values": mine.opaque_values})):
             merged.opaque_values |= own["opaque_values"]
-    groups: dict[tuple[int, str], dict[str, Any]] = {}
-    seen: set[str] = set()
     for part in parts:
-        for number, group in enumerate(part.groups):
-            names = [name for name in group["params"] if name not in seen]
-            seen.update(names)
-            if names:
-                settings = {**group, "params": []}
-                groups.setdefault((number, repr(settings)), settings)["params"] += names
         merged.scalars = part.scalars | merged.scalars
         merged.opaque_names |= part.opaque_names
-    merged.groups = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+    numbered = [(number, group) for part in parts for number, group in enumerate(part.groups)]
+    number_of = {name: number for number, group in reversed(numbered) for name in group["params"]}
+    merged.groups = sorted(merge_groups(numbered), key=lambda group: number_of[group["params"][0]])
     return replace(merged, scalars=_pooled(merged.scalars))
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
 
+from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import some
 from unified_ckpt.format.codes import MOST
 from unified_ckpt.fragment import (
@@ -24,15 +24,9 @@ from unified_ckpt.fragment import (
 )
 from unified_ckpt.geometry import Box, slabs
 
-# Others may take differences of their state, or keep weights in it. Imported files do not name their class.
-_KNOWN = re.compile(
-    r"((torch\.optim|deepspeed|apex)\.(\w+\.)*(DeepSpeedCPU|Fused|CPU)?"
-    r"([NR]?AdamW?|Lamb|SGD|RMSprop|Adagrad|Lion|Muon(WithAuxAdam)?))?"
-)
 _KINDS = {
-    FIRST_MOMENT: "signed",
-    MOMENT + "momentum_buffer": "signed",
-    **dict.fromkeys([SECOND_MOMENT, MOMENT + "max_exp_avg_sq", MOMENT + "square_avg", MOMENT + "sum"], "root"),
+    **{MOMENT + slot: "signed" for slot in optimizers.SIGNED_SLOTS},
+    **{MOMENT + slot: "root" for slot in optimizers.SQUARED_SLOTS},
 }
 _PAIR = (FIRST_MOMENT, SECOND_MOMENT)
 _SCANNED_AT_ONCE = 1 << 22
@@ -76,7 +70,7 @@ def choose(
         # A rounded second moment could fall under float16's range.
         known = all(k.slot in _KINDS and catalog.tensors[k].dtype in (torch.float32, torch.bfloat16) for k in keys)
         unsure = name not in divides and precision != "bf16" and {Key(name, slot) for slot in _PAIR} <= set(keys)
-        if known and not unsure and _KNOWN.fullmatch(optimizer.kind):
+        if known and not unsure and optimizers.tolerates_rounding(optimizer.kind):
             chosen |= _encodings(catalog, keys, precision, divides.get(name, False))
         else:
             unknown.append(name)
@@ -101,7 +95,7 @@ def _divides(optimizer: OptimizerInfo) -> dict[str, bool]:
     since DeepSpeed keeps a second of zeros for it.
     """
     if optimizer.kind:
-        return dict.fromkeys(optimizer.group_of(), not optimizer.kind.endswith("Lion"))
+        return dict.fromkeys(optimizer.group_of(), optimizers.divides_moments(optimizer.kind))
     return {name: True for group in optimizer.groups if "eps" in group for name in group["params"]}
 
 

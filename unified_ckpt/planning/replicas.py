@@ -20,7 +20,6 @@ from unified_ckpt.format.safetensors import Stager
 from unified_ckpt.fragment import COPY, WEIGHT, Catalog, Fragment, Key, TensorInfo
 from unified_ckpt.geometry import Box, covers_once
 
-SECTION = "replicas"
 _FAR = 0.02  # of the largest value; rounding does not get there
 _SAMPLES = 256
 # A block that several ranks hold, and those ranks.

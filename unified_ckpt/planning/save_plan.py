@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import sections
 from unified_ckpt.format import small_state
 from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
 from unified_ckpt.format.safetensors import Stager, as_bytes, from_bytes
@@ -49,10 +50,10 @@ def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
     optimizer = merge_optimizers(comm, capture.optimizer)
     states = dict(capture.states)
     if optimizer and comm.rank == 0:
-        states["optimizer"] = vars(optimizer)
+        states[sections.OPTIMIZER] = vars(optimizer)
     if gaps := replicas.gaps(comm, capture.catalog, capture.fragments):
         comm.warn(replicas.report(gaps))
-        states[replicas.SECTION] = gaps
+        states[sections.REPLICAS] = gaps
     tensors, fragments = dict(capture.catalog.tensors), list(capture.fragments)
     for name, value in states.items():
         data = from_bytes(bytearray(small_state.encode(value, name)), torch.uint8)
@@ -68,28 +69,31 @@ def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
     tensors = {key: info for key, info in tensors.items() if key.slot != STATE or key in spoken}
     catalog = merge_catalogs(comm, replace(capture.catalog, tensors=tensors))
 
-    layouts, numbers = _layouts(comm, catalog.tensors, fragments)
+    last_plan = capture.plan_cache.setdefault("layouts", _LastPlan())
+    layouts, numbers = _layouts(comm, catalog.tensors, fragments, last_plan)
     held: dict[Key, list[Fragment]] = {}
     for fragment in fragments:
         held.setdefault(fragment.key, []).append(fragment)
     return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, gaps)
 
 
+@dataclass
 class _LastPlan:
-    """Between two saves, as a rule only the lengths of the small state change."""
+    """Between two saves of a model, as a rule only the lengths of the small state change."""
 
     inputs: Any = None
-    token = ""
+    # Equal on the ranks that made this plan together.
+    token: str = ""
     layouts: Sequence[Layout] = ()
     numbers: Sequence[int] = ()
 
 
 def _layouts(
-    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
+    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment], last: _LastPlan
 ) -> tuple[list[Layout], dict[Key, int]]:
     large = {key: info for key, info in tensors.items() if not is_personal(key, tensors)}
     names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key in large), large)
-    last, inputs = _LastPlan, (comm.rank, comm.size, list(large.items()), names, cuts)
+    inputs = (comm.rank, comm.size, list(large.items()), names, cuts)
     personal = [tuple(f.key) for f in fragments if f.key not in large]
     tokens, spoken = zip(*comm.all_gather((last.token if inputs == last.inputs else "", personal)))
     if not tokens[0] or len(set(tokens)) > 1:

@@ -14,7 +14,7 @@ from unified_ckpt.adapters.deepspeed.experts import Experts
 from unified_ckpt.adapters.deepspeed.tensor_parallel import TensorParallel
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run
-from unified_ckpt.errors import JobStateError, UnsupportedError
+from unified_ckpt.errors import JobStateError, UnsupportedError, log
 from unified_ckpt.source import Match
 
 # By exact class: the subclasses (ZenFlow, SuperOffload, Reflow) keep state in other places.
@@ -30,9 +30,12 @@ _WRAPPERS: dict[str, type[stage0.Wrapper]] = {
 
 
 class EngineJob(Job):
-    def __init__(self, engine: Any, scheduler: Any = None) -> None:
+    """With `as_of_last_step`, a save in mid-accumulation warns and leaves the gradients out, and is not refused."""
+
+    def __init__(self, engine: Any, scheduler: Any = None, *, as_of_last_step: bool = False) -> None:
         super().__init__(engine.module, engine.lr_scheduler if scheduler is None else scheduler)
         self.engine = engine
+        self._as_of_last_step = as_of_last_step
         if feature := _unsupported(engine):
             raise UnsupportedError(f"Unified checkpoints do not support {feature}. Use DeepSpeed's own for this job.")
         releases.refuse_too_old(engine)
@@ -51,6 +54,10 @@ class EngineJob(Job):
         layout = {"backend": f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}", "precision": precision}
         kinds = [self.splits.label, pipeline.label(engine), self.experts.label]
         return layout | ({"model_parallel": " ".join(filter(None, kinds))} if any(kinds) else {})
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.engine.zero_optimization_partition_weights()
 
     def stream(self) -> int:
         if self.splits.label or self.engine.pipeline_parallelism:
@@ -90,10 +97,18 @@ class EngineJob(Job):
 
     def check_between_steps(self) -> None:
         super().check_between_steps()
-        if progress.is_accumulating(self.engine):
-            raise JobStateError(
-                "Gradients are half accumulated, and a checkpoint cannot hold them. Save after the engine.step() "
-                f"that ends a run of {self.engine.gradient_accumulation_steps()} micro batches."
+        if not progress.is_accumulating(self.engine):
+            return
+        advice = (
+            "Save after the engine.step() that ends a run of "
+            f"{self.engine.gradient_accumulation_steps()} micro batches."
+        )
+        if not self._as_of_last_step:
+            raise JobStateError(f"Gradients are half accumulated, and a checkpoint cannot hold them. {advice}")
+        if torch.distributed.get_rank() == 0:
+            log.warning(
+                f"Gradients are half accumulated, so the checkpoint holds the job as of step {self.step()}. "
+                f"A resume does not get the gradients of the micro batches since then. {advice}"
             )
 
     def small_state(self) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 
 from unified_ckpt.adapters.deepspeed.releases import AutoEPLayer
-from unified_ckpt.adapters.job import plain_name
-from unified_ckpt.adapters.sharding import Cut, Part
+from unified_ckpt.adapters.sharding import Block, Cut
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape
 
@@ -115,11 +115,11 @@ def _stacked_cut(
     if source in shapes:
         axes = (0, 2, 1) if transposed else None
         box = Box((first, 0, row), (count, columns, rows)) if transposed else Box((first, row, 0), shape)
-        return Cut(shape, (Part(prefix + source, shapes[source], box, Box.whole(shape), axes),))
+        return Cut(shape, (Block(prefix + source, shapes[source], box, Box.whole(shape), axes),))
     parts = []
     for number in range(count):
         name = f"{first + number}.{source}"
         name = name if name in shapes else f"{name}.weight"
         held = Box((number, 0, 0), (1, rows, columns))
-        parts.append(Part(prefix + name, shapes[name], Box((row, 0), (rows, columns)), held, (1, 2)))
+        parts.append(Block(prefix + name, shapes[name], Box((row, 0), (rows, columns)), held, (1, 2)))
     return Cut(shape, tuple(parts))

@@ -9,14 +9,12 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
 from unified_ckpt.adapters.deepspeed import releases
-from unified_ckpt.adapters.job import check_whole
+from unified_ckpt.adapters.model_record import check_whole
 from unified_ckpt.adapters.pytorch import load_scaler_state, scaler_state
+from unified_ckpt.conventions import sections
 from unified_ckpt.source import Match
 
 _ACCUMULATING = "_unified_accumulating"
-_SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
-# Never restored, since they come from the config. The universal format pickles them with the scale.
-_SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
 
 
 def _backward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,14 +52,12 @@ def capture(engine: Any) -> dict[str, Any]:
     counters = {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")}
     if engine.pipeline_parallelism:
         counters["micro_offset"] = engine.module.micro_offset  # `seed_layers` draws its seeds from it
-    states = {"engine": counters | {name: part.state_dict() for name, part in _data_schedules(engine).items()}}
+    states = {sections.ENGINE: counters | {name: part.state_dict() for name, part in _data_schedules(engine).items()}}
     # The generators of dropout inside Megatron-style layers.
     if tracked := get_cuda_rng_tracker().get_states():
         states["rng/tracker"] = tracked
     if scaler := _dynamic_scaler(engine):
-        good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
-        fields = {name: getattr(scaler, name) for name in _SCALER_FIELDS + _SCALER_SETTINGS if hasattr(scaler, name)}
-        return states | {"loss_scale": {"scale": scaler.cur_scale, "good_steps": good_steps, **fields}}
+        return states | {sections.LOSS_SCALE: sections.loss_scale_of_deepspeed(vars(scaler))}
     return states | scaler_state(releases.autocast_scaler(engine))
 
 
@@ -69,17 +65,17 @@ def restore(engine: Any, match: Match) -> None:
     catalog, request = match.source.catalog, match.request
     engine.loaded_checkpoint_dp_world_size = catalog.world_size
     engine.loaded_checkpoint_mp_world_size = engine.mp_world_size
-    if request.optimizer and (saved := match.states.get("loss_scale")):
+    if request.optimizer and (saved := match.states.get(sections.LOSS_SCALE)):
         load_scaler_state(releases.autocast_scaler(engine), saved)
         if scaler := _dynamic_scaler(engine):
             scaler.cur_scale = saved["scale"]
             scaler.cur_iter, scaler.last_overflow_iter = saved["good_steps"], -1
-            for name in saved.keys() & _SCALER_FIELDS:
+            for name in saved.keys() & sections.SCALER_PROGRESS:
                 setattr(scaler, name, saved[name])
     if request.rng and match.same_ranks and "rng/tracker" in match.states:
         get_cuda_rng_tracker().set_states(match.states["rng/tracker"])
     if request.progress:
-        counters = match.states.get("engine", {})
+        counters = match.states.get(sections.ENGINE, {})
         engine.global_steps = counters.get("global_steps", catalog.step or 0)
         engine.global_samples = counters.get("global_samples", engine.global_steps * engine.train_batch_size())
         engine.skipped_steps = counters.get("skipped_steps", 0)

@@ -10,7 +10,7 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank, bwc_tensor_model
 
 from unified_ckpt.adapters import splits
 from unified_ckpt.adapters.deepspeed import releases
-from unified_ckpt.adapters.sharding import Cut, Part
+from unified_ckpt.adapters.sharding import Block, Cut
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.geometry import Box, Shape, strided_boxes
 
@@ -58,9 +58,9 @@ def _autotp_cut(name: str, shape: Shape, meta: dict[str, Any], layer: Any) -> Cu
     if mapping and type(layer).__name__ not in _MISDESCRIBED:
         whole, pieces = tuple(meta["original_shape"]), mapping["ranks"][layer.tp_index]["pieces"]
         boxes = (pair for p in pieces for pair in strided_boxes(whole, shape, p["shape"], p["source"], p["dest"]))
-        parts = [Part(name, whole, box, local) for box, local in boxes]
+        parts = [Block(name, whole, box, local) for box, local in boxes]
         nothing = Box.whole((0,) * len(shape))
-        found = Cut(shape, tuple(parts) or (Part(name, whole, nothing, nothing),))
+        found = Cut(shape, tuple(parts) or (Block(name, whole, nothing, nothing),))
         inside = all(Box.whole(shape).overlap(part.local) == part.local for part in parts)
         if inside and not found.padded and not any("scale" in piece for piece in pieces):
             return found

@@ -1,0 +1,41 @@
+"""What is remembered about a model from one save or load to the next. It lives and dies with the model."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from unified_ckpt.errors import JobStateError
+
+_ATTRIBUTE = "_unified_ckpt_record"
+
+
+@dataclass(eq=False)
+class ModelRecord:
+    # While a load has begun and not succeeded: the hooks that keep the model's optimizers from stepping.
+    half_loaded: list[Any] | None = None
+    # As `Capture.plan_cache`.
+    plan_cache: dict[str, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or pickle of the model starts afresh, and opens where this package is not installed.
+        return OrderedDict, ()
+
+
+def record_of(module: torch.nn.Module) -> ModelRecord:
+    attributes = vars(module)
+    if not isinstance(attributes.get(_ATTRIBUTE), ModelRecord):
+        attributes[_ATTRIBUTE] = ModelRecord()
+    return attributes[_ATTRIBUTE]
+
+
+def check_whole(module: torch.nn.Module) -> None:
+    record = vars(module).get(_ATTRIBUTE)
+    if isinstance(record, ModelRecord) and record.half_loaded is not None:
+        raise JobStateError(
+            "A load into this model stopped half way, so it holds a mix of two states. "
+            "It cannot step or be saved until a load succeeds."
+        )
