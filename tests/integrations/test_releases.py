@@ -4,6 +4,7 @@ import inspect
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import deepspeed
@@ -11,7 +12,7 @@ import pytest
 import torch
 import transformers.trainer
 from accelerate import Accelerator
-from deepspeed.runtime.zero import stage_1_and_2
+from deepspeed.runtime.zero import stage3, stage_1_and_2
 from packaging.version import Version
 from transformers import Trainer, TrainerState, TrainingArguments
 
@@ -21,71 +22,127 @@ from tests.support.engines import OFFLOAD, Layout, make_engine
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.releases import before
 from tests.support.split_jobs import Grid, assert_resumes
-from tests.support.trainers import run_trainer
+from tests.support.trainers import fit, run_trainer
 
 PATCHED = deepspeed.DeepSpeedEngine, Trainer, TrainerState, TrainingArguments, Accelerator, transformers.trainer
 
 
-def refusal_after(change):
-    """The message of `enable()` once `change` has made the libraries into a later release."""
+def outcomes_after(change, folder, *jobs):
+    """Once `change` has made a library into a later release: each job's refusal, or None if it ran."""
 
-    def work():
+    def work(job):
         unified_ckpt.disable()
-        with pytest.MonkeyPatch.context() as patch:
-            change(patch)
-            untouched = [dict(vars(owner)) for owner in PATCHED]
-            kind, message = error_of(unified_ckpt.enable)
-            assert kind is unified_ckpt.UnsupportedError
-            assert [dict(vars(owner)) for owner in PATCHED] == untouched
-            assert "unified_checkpoint" not in TrainingArguments.__dataclass_fields__
+        change(pytest.MonkeyPatch())
+        untouched = [dict(vars(owner)) for owner in PATCHED]
         unified_ckpt.enable()
-        assert hasattr(deepspeed.DeepSpeedEngine, "save_unified")
-        return message
+        try:
+            job(folder)
+        except unified_ckpt.UnsupportedError as error:
+            return str(error)
+        finally:
+            unified_ckpt.disable()
+            assert [vars(owner).keys() for owner in PATCHED] == [names.keys() for names in untouched]
+        return None
 
-    return run_ranks(1, work)[0]
+    return [run_ranks(1, work, job)[0] for job in jobs]
 
 
-def test_every_seam_that_has_moved_is_named(tmp_path):
+def engine_job(switch):
+    return lambda folder: make_engine(Layout(1, 2, config={"unified_checkpoint": switch}))
+
+
+def trainer_job(backend, switch, **settings):
+    def job(folder):
+        def forbid_steps(trainer):
+            trainer.compute_loss = None
+
+        before = forbid_steps if settings.pop("refused", False) else lambda trainer: None
+        fit(folder, backend, unified_checkpoint=switch, max_steps=1, save_strategy="no", before=before, **settings)
+
+    return job
+
+
+def accelerate_job(switch):
+    return lambda folder: Accelerator(cpu=True, unified_checkpoint=switch).prepare(torch.nn.Linear(2, 2))
+
+
+def test_moved_names_of_deepspeed_refuse_only_its_jobs_with_the_switch_on(tmp_path):
     def change(patch):
-        patch.delattr(deepspeed.DeepSpeedEngine, "_take_model_step")
-        patch.setattr(Trainer, "_save_checkpoint", lambda self, trial, model: None)
-        patch.delattr(transformers.trainer, "deepspeed_load_checkpoint")
-        patch.delattr(accelerate.scheduler, "AcceleratedScheduler")
+        patch.delattr(stage3.DeepSpeedZeroOptimizer_Stage3, "_swappable_optimizer_subgroup")
         source = inspect.getsource(stage_1_and_2).replace("single_partition_of_fp32_groups", "masters")
         (tmp_path / "renamed.py").write_text(source)
         patch.setattr(stage_1_and_2, "__file__", str(tmp_path / "renamed.py"))
 
-    first, *moved, advice = refusal_after(change).splitlines()
-    assert f"transformers {transformers.__version__}" in first and "deepspeed 0.16 to 0.20" in advice
+    refused = [
+        engine_job(True),
+        trainer_job("zero2", True, refused=True),
+        lambda folder: engine_job(False)(folder).save_unified(folder),
+    ]
+    served = [engine_job(False), trainer_job("zero2", False), trainer_job("plain", True), accelerate_job(True)]
+    outcomes = outcomes_after(change, tmp_path, *refused, *served)
+    assert outcomes == [outcomes[0]] * len(refused) + [None] * len(served)
+    first, *moved, advice = outcomes[0].splitlines()
+    assert "cannot hook into deepspeed" in first and "deepspeed 0.16 to 0.20" in advice
     assert [line.strip() for line in moved] == [
-        "deepspeed.runtime.engine.DeepSpeedEngine._take_model_step is gone",
         "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer.single_partition_of_fp32_groups is gone",
-        "transformers.trainer.Trainer._save_checkpoint takes (trial, model), not (model, trial)",
-        "transformers.trainer.deepspeed_load_checkpoint is gone",
-        "accelerate.scheduler.AcceleratedScheduler is gone",
+        "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3._swappable_optimizer_subgroup is gone",
     ]
 
 
-def test_a_name_that_old_releases_lack_is_required_of_new_ones():
+def test_moved_names_of_transformers_refuse_only_trainers_with_the_switch_on(tmp_path):
+    def change(patch):
+        patch.setattr(Trainer, "_save_checkpoint", lambda self, trial, model: None)
+        patch.delattr(transformers.trainer, "deepspeed_load_checkpoint")
+
+    by_config = trainer_job("zero2", False, ds_extra={"unified_checkpoint": True}, refused=True)
+    refused = [trainer_job("plain", True, refused=True), by_config]
+    outcomes = outcomes_after(change, tmp_path, *refused, trainer_job("plain", False), engine_job(True))
+    assert outcomes == [outcomes[0], outcomes[0], None, None]
+    assert [line.strip() for line in outcomes[0].splitlines()[1:-1]] == [
+        "transformers.trainer.Trainer._save_checkpoint takes (trial, model), not (model, trial)",
+        "transformers.trainer.deepspeed_load_checkpoint is gone",
+    ]
+
+
+def test_moved_names_of_accelerate_refuse_only_its_jobs_with_the_switch_on(tmp_path):
+    def change(patch):
+        patch.delattr(accelerate.scheduler, "AcceleratedScheduler")
+
+    refused = [accelerate_job(True), trainer_job("plain", True, refused=True)]
+    outcomes = outcomes_after(change, tmp_path, *refused, accelerate_job(False), engine_job(True))
+    assert outcomes == [outcomes[0], outcomes[0], None, None]
+    assert "accelerate.scheduler.AcceleratedScheduler is gone" in outcomes[0]
+
+
+def test_a_name_that_old_releases_lack_is_required_of_new_ones(tmp_path):
     def change(patch):
         patch.setattr(deepspeed, "__version__", "0.21.0")
-        patch.delattr(stage_1_and_2.DeepSpeedZeroOptimizer, "_release_preflattened_grad_buffers", raising=False)
+        patch.delattr(stage3.DeepSpeedZeroOptimizer_Stage3, "_sub_group_optimizer", raising=False)
 
-    assert "_release_preflattened_grad_buffers is gone" in refusal_after(change)
+    assert "_sub_group_optimizer is gone" in outcomes_after(change, tmp_path, engine_job(True))[0]
 
 
-def test_a_module_that_has_moved_is_named():
+def test_a_module_that_has_moved_is_named(tmp_path):
     def change(patch):
         patch.setitem(sys.modules, "deepspeed.utils.bwc", None)
         patch.delattr(unified_ckpt.adapters, "deepspeed")
         for name in [name for name in sys.modules if name.startswith("unified_ckpt.adapters.deepspeed")]:
             patch.delitem(sys.modules, name)
 
-    assert "deepspeed.utils.bwc" in refusal_after(change)
+    assert "deepspeed.utils.bwc" in outcomes_after(change, tmp_path, engine_job(True))[0]
 
 
-def test_a_failure_while_patching_leaves_nothing_patched():
-    assert "no __post_init__" in refusal_after(lambda patch: patch.delattr(TrainingArguments, "__post_init__"))
+def test_a_failure_while_patching_refuses_the_jobs_with_the_switch_on(tmp_path):
+    def change(patch):
+        patch.delattr(TrainingArguments, "__post_init__")
+
+    def job(folder):
+        assert not hasattr(Trainer._save_checkpoint, "__wrapped__")
+        trainer = object.__new__(Trainer)  # stock's constructors cannot do without the method either
+        trainer.args = SimpleNamespace(unified_checkpoint=True)
+        trainer.train()
+
+    assert "no __post_init__" in outcomes_after(change, tmp_path, job)[0]
 
 
 def test_an_untested_release_gets_one_warning_and_other_libraries_wrappers_are_no_fault():

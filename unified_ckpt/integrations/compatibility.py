@@ -1,4 +1,4 @@
-"""What `enable()` does: check the installed releases, and then put every hook in."""
+"""Whether the installed release of a library still has every name that our hooks rely on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import inspect
 import os
 import pkgutil
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from packaging.version import Version
@@ -24,23 +24,54 @@ TESTED = {
     "accelerate": ("1.10", "1.16"),
 }
 
+# A row of `REQUIRED_NAMES`: the first release that has the names, their owner as "module:attribute", and the names.
+# A name is an attribute, or a function with the parameters that it must begin with: "train(resume_from_checkpoint)".
+Requirement = tuple[str, str, str]
+
+# For each library that could not be hooked, what has moved.
+_faults: dict[str, list[str]] = {}
+
 
 def install(patches: Patches) -> None:
-    for library in TESTED:
-        _warn_if_untested(library, _release(library))
-    try:
-        from unified_ckpt.adapters import deepspeed
-        from unified_ckpt.integrations import accelerator, engine, trainer
-    except ImportError as error:
-        raise _refusal([str(error)]) from error
-    if moved := [
-        line
-        for required in (*deepspeed.REQUIRED_NAMES, *trainer.REQUIRED_NAMES, *accelerator.REQUIRED_NAMES)
-        for line in _moved(*required)
-    ]:
-        raise _refusal(moved)
-    for integration in (engine, trainer, accelerator):
-        integration.install(patches)
+    from unified_ckpt.integrations import activation
+
+    activation.enable()
+    patches.on_undo(activation.disable)
+
+
+def is_hooked(library: str) -> bool:
+    """False once a fault has been found."""
+    return library not in _faults
+
+
+def require(library: str) -> None:
+    """Refuse a job that needs the hooks of this library, if they could not go in."""
+    if not is_hooked(library):
+        first, last = TESTED[library]
+        raise UnsupportedError(
+            f"unified_ckpt cannot hook into {library} {_release(library)}:{listing(_faults[library])}\n"
+            f"Upgrade unified_ckpt, use {library} {first} to {last}, or switch unified_checkpoint off."
+        )
+
+
+def record_faults(library: str, faults: list[str]) -> None:
+    if is_hooked(library):
+        _warn(f"unified_ckpt cannot hook into {library} {_release(library)}. Jobs with the switch on will be refused.")
+    _faults.setdefault(library, []).extend(faults)
+
+
+def forget_faults() -> None:
+    _faults.clear()
+
+
+def warn_if_untested(*libraries: str) -> None:
+    for library in libraries:
+        _warn_once_if_untested(library, _release(library))
+
+
+def moved_names(requirements: Iterable[Requirement]) -> list[str]:
+    """A line for each name that is gone or takes other parameters."""
+    return [line for requirement in requirements for line in _moved(*requirement)]
 
 
 def _release(library: str) -> Version:
@@ -48,19 +79,24 @@ def _release(library: str) -> Version:
 
 
 @functools.cache
-def _warn_if_untested(library: str, release: Version) -> None:
+def _warn_once_if_untested(library: str, release: Version) -> None:
     first, last = TESTED[library]
-    tested = Version(first).release <= release.release[:2] <= Version(last).release
-    if not tested and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-        log.warning(
+    if not Version(first).release <= release.release[:2] <= Version(last).release:
+        _warn(
             f"unified_ckpt has not been tested with {library} {release}, only with {first} to {last}. "
             "Try a short save and resume before a long run."
         )
 
 
+def _warn(message: str) -> None:
+    # There is no process group yet to tell the ranks apart.
+    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        log.warning(message)
+
+
 def _moved(since: str, place: str, names: str) -> Iterator[str]:
-    """A name is an attribute, or a function with the parameters that it must begin with."""
-    if _release(re.split("[.:]", place)[0]) < Version(since):
+    library = re.split("[.:]", place)[0]
+    if _release(library) < Version(since):
         return
     label = place.replace(":", ".")
     try:
@@ -95,12 +131,3 @@ def _other_parameters(function: Any, expected: list[str]) -> list[str] | None:
             break
     names = [parameter.name for parameter in parameters]
     return None if names[: len(expected)] == expected else names
-
-
-def _refusal(moved: list[str]) -> UnsupportedError:
-    found = ", ".join(f"{library} {_release(library)}" for library in TESTED)
-    tested = ", ".join(f"{library} {first} to {last}" for library, (first, last) in TESTED.items())
-    return UnsupportedError(
-        f"unified_ckpt cannot hook into the installed releases ({found}):{listing(moved)}\n"
-        f"Nothing was changed. Upgrade unified_ckpt, or use {tested}."
-    )

@@ -13,6 +13,8 @@ _ABSENT = object()
 
 
 class Patches:
+    """Changes to other code, which `undo` takes back in reverse order."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
@@ -40,6 +42,12 @@ class Patches:
 
         self.set(owner, name, patched)
 
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+Installer = Callable[[Patches], None]

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers.training_args import TrainingArguments
 
 from unified_ckpt.errors import OptionError
 from unified_ckpt.integrations.patching import Patches
@@ -28,16 +28,21 @@ _TYPES = {FLAG: bool, CONFIG: dict | str | None}
 
 
 def install(patches: Patches) -> None:
+    add_fields(patches)
+    patches.wrap(TrainingArguments, "__post_init__", _validate)
+
+
+def add_fields(patches: Patches) -> None:
     for field in dataclasses.fields(_Fields):
         patches.set(TrainingArguments, field.name, field.default)
         patches.set_item(TrainingArguments.__annotations__, field.name, _TYPES[field.name])
     for cls in dict.fromkeys(_family(TrainingArguments)):
-        for field in dataclasses.fields(_Fields) if "__dataclass_fields__" in vars(cls) else ():
-            patches.set_item(cls.__dataclass_fields__, field.name, field)
+        if "__dataclass_fields__" in vars(cls):
+            for field in dataclasses.fields(_Fields):
+                patches.set_item(cls.__dataclass_fields__, field.name, field)
         if "__init__" in vars(cls) and not _takes_the_fields(cls.__init__):
             patches.wrap(cls, "__init__", _construct)
             cls.__init__.__signature__ = _with_fields(inspect.signature(cls.__init__))
-    patches.wrap(TrainingArguments, "__post_init__", _validate)
 
 
 def options_of(args: Any) -> Options | None:

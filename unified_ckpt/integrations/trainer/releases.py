@@ -7,8 +7,11 @@ through the values that it asks for. Those releases will not change again, so it
 from __future__ import annotations
 
 import inspect
+import os
 import pkgutil
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -43,6 +46,8 @@ REQUIRED_NAMES = [
     ("0", "transformers.trainer", "deepspeed_load_checkpoint() skip_first_batches(dataloader) TRAINER_STATE_NAME"),
     ("0", "transformers:TrainerState", "load_from_json(json_path) best_global_step stateful_callbacks"),
     ("0", "transformers.trainer_callback:CallbackHandler", "on_train_end(args,state)"),
+    ("0", "accelerate.data_loader:BatchSamplerShard", "batch_sampler even_batches process_index num_processes"),
+    ("0", "accelerate.data_loader:SeedableRandomSampler", "initial_seed"),
     ("5", _JIT, "on_step_begin() on_pre_optimizer_step() on_step_end(args,state,control) on_epoch_end() jit_manager"),
     ("5", "transformers.trainer_jit_checkpoint:CheckpointManager", "is_checkpoint_requested"),
     ("5", "transformers.core_model_loading", "revert_weight_conversion(model,state_dict)"),
@@ -88,15 +93,27 @@ def _loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         )
     try:
         if session.source:
-            # The loop asks for the state only if it sees the file, which may be in a bucket or on another node.
-            # Joined to any folder, an absolute path stays what it is, and this one exists.
-            session.until_begun.set(transformers.trainer, "TRAINER_STATE_NAME", __file__)
+            _show_state_file(session, kwargs.get("resume_from_checkpoint"))
             if _RELEASE < (5, 3) and not _stretches(trainer):
                 get_loader = trainer.get_train_dataloader
                 session.until_begun.set(trainer, "get_train_dataloader", lambda: _Epochs(session, get_loader()))
         return original(trainer, *args, **kwargs)
     finally:
         session.until_begun.undo()
+
+
+def _show_state_file(session: Session, folder: str | None) -> None:
+    """The loop asks for Trainer's state only if it sees the file, which may be in a bucket or on another node."""
+    name = transformers.trainer.TRAINER_STATE_NAME
+    if folder is not None and os.path.isfile(os.path.join(folder, name)):
+        return
+    # Joined to any folder, an absolute path stays what it is. Trainer also writes under this name, so the path is
+    # that of a copy which nothing else needs.
+    scratch = tempfile.TemporaryDirectory()
+    session.until_begun.on_undo(scratch.cleanup)
+    copy = Path(scratch.name, name)
+    copy.write_text(session.saved["state"], encoding="utf-8")
+    session.until_begun.set(transformers.trainer, "TRAINER_STATE_NAME", str(copy))
 
 
 def _stretches(trainer: Any) -> bool:

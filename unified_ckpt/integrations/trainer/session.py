@@ -16,6 +16,7 @@ from unified_ckpt.adapters import job_for
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.importers.huggingface.trainer import batch_by_epoch
+from unified_ckpt.integrations import compatibility
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer import batches, foreign_run
@@ -50,6 +51,8 @@ def saving_session(trainer: Any) -> Session | None:
 class Session:
     def __init__(self, trainer: Any, options: Options | None) -> None:
         self.trainer, self.saves, self.options = trainer, options is not None, options or Options()
+        if self.saves:
+            self._require_hooks()
         self.comm = RankGroup(self.options.timeout)
         self.typed = batches.current(trainer)
         # The checkpoint being resumed, its Trainer section, and its state once it is loaded.
@@ -68,6 +71,11 @@ class Session:
         self.epochs: Any = None  # what steers a loop that has no method for an epoch
         self._reason: str | None = None
 
+    def _require_hooks(self) -> None:
+        compatibility.require("accelerate")
+        if self.trainer.is_deepspeed_enabled:
+            compatibility.require("deepspeed")
+
     def job(self) -> Job:
         trainer = self.trainer
         return job_for(trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
@@ -84,6 +92,7 @@ class Session:
 
     def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
         """Returns the batch settings to train with."""
+        self._require_hooks()
         self.source, self.saved = source, saved
         if not saved.get("batch") and has_length(self.trainer.train_dataset):
             saved["batch"] = batch_by_epoch(saved, len(self.trainer.train_dataset))
@@ -133,6 +142,18 @@ class Session:
         self.position, self.loader_info = position, loader_info
         return position
 
+    def request(self) -> Request:
+        """What a resume restores. The generators follow later, where stock Trainer restores them."""
+        options = self.options
+        return Request(
+            optimizer=options.load_optimizer_states,
+            scheduler=not self.foreign_program,
+            rng=False,
+            strict=options.strict,
+            optimizer_settings=options.optimizer_settings,
+            rank_state=options.rank_state,
+        )
+
     def load(self) -> None:
         if self.source is None or self.match is not None:
             return
@@ -143,9 +164,7 @@ class Session:
                 if self.foreign_program
                 else nullcontext()
             ):
-                self.match = load(
-                    self.comm, job, self.source, Request(rng=False, scheduler=not self.foreign_program)
-                ).match
+                self.match = load(self.comm, job, self.source, self.request()).match
         if self.position and self.position.rescaled:
             set_pace(job.scheduler, Pace(self.position.schedule_at, self.position.schedule_rate))
 
