@@ -2,10 +2,14 @@
 
 import os
 
+import pytest
 import torch
 
 from tests.conftest import ON_GPUS
+from tests.support import standin
 
+needs_gpus = pytest.mark.skipif(not ON_GPUS, reason="needs TEST_ON_GPUS=1 and a GPU, or the stand-in")
+needs_standin = pytest.mark.skipif(not standin.ACTIVE, reason="asks the stand-in what a GPU does not tell")
 _device = torch.device("cpu")
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 
 def engine_state(engine):
@@ -17,9 +18,9 @@ def engine_state(engine):
     names = {param: name for name, param in engine.module.named_parameters()}
     for param, name in names.items():
         with deepspeed.zero.GatheredParameters([param]):
-            state[f"live/{name}"] = state[f"weight/{name}"] = param.detach().clone()
+            state[f"live/{name}"] = state[f"weight/{name}"] = _copy("weight", param)
     persistent = engine.module.state_dict().keys()
-    state |= {f"weight/{n}": b.clone() for n, b in engine.module.named_buffers() if n in persistent}
+    state |= {f"weight/{n}": _copy("weight", b) for n, b in engine.module.named_buffers() if n in persistent}
     kind = type(wrapper).__name__
     if kind == "DeepSpeedZeroOptimizer_Stage3":
         found = _stage3(wrapper)
@@ -48,18 +49,20 @@ def torch_state(model, optimizer):
         state[f"weight/{name}"] = state[f"live/{name}"] = _copy("weight", param)
         state |= {f"{slot}/{name}": _copy(slot, value) for slot, value in optimizer.state.get(param, {}).items()}
     persistent = model.state_dict().keys()
-    return state | {f"weight/{name}": b.clone() for name, b in model.named_buffers() if name in persistent}
+    return state | {f"weight/{name}": _copy("weight", b) for name, b in model.named_buffers() if name in persistent}
 
 
 def _copy(slot, value):
     if slot == "step":
         return torch.tensor(int(value))
-    return (value.full_tensor() if isinstance(value, DTensor) else torch.as_tensor(value)).detach().clone()
+    whole = value.full_tensor() if isinstance(value, DTensor) else torch.as_tensor(value)
+    return whole.detach().to("cpu", copy=True)
 
 
 def _everyones(value):
+    """Every rank's value. Tensors travel on the host, since they would arrive on their sender's device."""
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, tree_map_only(torch.Tensor, torch.Tensor.cpu, value))
     return values
 
 
