@@ -13,20 +13,21 @@ import unified_ckpt
 from tests.support.engines import Layout
 from tests.support.faults import advance, resumed_step, save_steps, scheduled_engine, watched_calls
 from tests.support.ranks import error_of, logged, run_ranks
-from unified_ckpt import OptionError, RankError, comm
+from unified_ckpt import OptionError, RankError
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.group import _own_session
 
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(comm, "_GRACE_SECONDS", 0.5)
+    monkeypatch.setattr("unified_ckpt.comm.group._GRACE_SECONDS", 0.5)
 
 
 @pytest.mark.parametrize("caller", [0, 1])
 def test_a_save_on_one_rank_alone_says_that_all_must_call_and_the_job_goes_on(tmp_path, caller):
     def work():
         engine = scheduled_engine(Layout(2, 2), 1)
-        with logged() as warnings, mock.patch.object(comm, "_QUIET_SECONDS", 0.1):
+        with logged() as warnings, mock.patch("unified_ckpt.comm.group._QUIET_SECONDS", 0.1):
             error = error_of(engine.save_unified, tmp_path, timeout=0.3) if dist.get_rank() == caller else None
         assert any("Still waiting for rank 1" in warning for warning in warnings) == (dist.get_rank() == caller == 0)
         assert resumed_step(engine, tmp_path, save_steps(engine, tmp_path, 1)) == 1
@@ -115,7 +116,7 @@ def test_messages_that_a_dead_job_left_in_the_store_are_ignored():
             comm._put("answer", (None, ["stale", "stale"]))
             comm._store.set("ready/1", "mark")
         for late in (1, 0):
-            comm._own_session.cache_clear()
+            _own_session.cache_clear()
             dist.barrier()
             time.sleep(0.2 * (comm.rank == late))
             comm = RankGroup(20)

@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import unified_ckpt
 from tests.support.engines import Layout
@@ -21,6 +20,7 @@ from tests.support.faults import (
 )
 from tests.support.ranks import error_of, logged
 from unified_ckpt import CorruptCheckpointError
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.format import relay
 
 
@@ -113,8 +113,8 @@ def test_more_than_a_bucket_travels_in_several(tmp_path, monkeypatch):
         return torch.nn.Sequential(torch.nn.Linear(2500, 2001), torch.nn.Linear(3, 3))
 
     def work():
-        moved, collective, loaded = [], dist.all_to_all_single, model(2)
-        dist.all_to_all_single = lambda *args: moved.append(max(len(args[0]), len(args[1]))) or collective(*args)
+        moved, collective, loaded = [], RankGroup.all_to_all, model(2)
+        RankGroup.all_to_all = lambda *args: moved.append(max(sum(args[2]), sum(args[4]))) or collective(*args)
         unified_ckpt.load("run", loaded)
         assert all(map(torch.equal, loaded.parameters(), model(1).parameters()))
         return moved

@@ -67,9 +67,8 @@ class Relay:
                 return
             counts_out = self._serve(granted, as_bytes(sent))
             counts_in = [sum(_padded(a[3]) for a in granted[comm.rank] if a[0] == rank) for rank in range(comm.size)]
-            into = received.to(comm.device)
-            comm.all_to_all(into, counts_in, sent.to(comm.device), counts_out)
-            data = as_bytes(into.cpu())
+            comm.all_to_all(received, counts_in, sent, counts_out)
+            data = as_bytes(received)
             served = [(ask[0], wanted.popleft()) for ask in granted[comm.rank]]
             for _, read in sorted(served, key=lambda pair: pair[0]):
                 if read.into is not None:

@@ -3,88 +3,144 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 import xxhash
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.routes import DeviceLinks
 from unified_ckpt.fragment import Fragment, Key
+from unified_ckpt.planning.balance import balance
 from unified_ckpt.source import Source
 
 _WORTH_SENDING = 1 << 18
 
 
+@dataclass
+class _Replicated:
+    """Fragments that several ranks want alike."""
+
+    ranks: Sequence[int]
+    # This rank's fragments, under the rank that reads them.
+    by_reader: dict[int, list[Fragment]]
+
+    @classmethod
+    def among(cls, ranks: Sequence[int], fragments: list[Fragment]) -> _Replicated:
+        shares = balance(fragments, len(ranks), lambda fragment: fragment.data.nbytes)
+        return cls(ranks, {reader: share for reader, share in zip(ranks, shares) if share})
+
+    def received_by(self, rank: int) -> list[Fragment]:
+        return [fragment for reader, share in self.by_reader.items() if reader != rank for fragment in share]
+
+
 def fill(comm: RankGroup, source: Source, fragments: list[Fragment], rank: int | None) -> None:
+    """Fill each fragment's `data`. All ranks call. With `rank`, prefer that saved rank's own copies."""
     _synchronize(fragments)
-    sendable = _sendable(comm, source, fragments)
-    common = _wanted_by_all(comm, source, sendable)
-    rest = [fragment for key, fragment in sendable.items() if key not in common]
-    twins = _twins(comm, rest)
-    by_reader = _dealt([sendable[key] for key in common], comm.size)
-    by_twin = _dealt(rest, len(twins) or 1)
-    mine = by_reader[comm.rank] + by_twin[twins.index(comm.rank) if twins else 0]
-    others = {id(fragment) for fragment in sendable.values()} - set(map(id, mine))
-    source.fill([fragment for fragment in fragments if id(fragment) not in others], rank)
+    links = comm.device_links()
+    everywhere, among_replicas, any_sent = _plan(comm, links, source, fragments)
+    received = set(map(id, everywhere.received_by(comm.rank) + among_replicas.received_by(comm.rank)))
+    source.fill([fragment for fragment in fragments if id(fragment) not in received], rank)
     _synchronize(fragments)
-    comm.barrier()
-    for reader, part in enumerate(by_reader):
-        for fragment in part:
-            dist.broadcast(_bytes(fragment), reader)
-    if twins:
-        _pass_round(comm, twins, by_twin)
+    if not any_sent:
+        return
+    if links.groups:
+        comm.barrier()  # keeps failed and slow ranks out of the collectives
+        _send_on_devices(links, everywhere)
+        _send_on_devices(links, among_replicas)
+        _synchronize(fragments)
+    else:
+        group = comm.host_group()
+        _broadcast_on_host(group, everywhere)
+        _pass_round_on_host(group, comm.rank, among_replicas)
 
 
 def _synchronize(fragments: list[Fragment]) -> None:
     """Reads land from other threads, which are not in the caller's stream."""
-    for device in {f.data.device for f in fragments if not f.data.is_cpu}:
+    for device in {fragment.data.device for fragment in fragments if not fragment.data.is_cpu}:
         torch.accelerator.synchronize(device)
 
 
-def _sendable(comm: RankGroup, source: Source, fragments: list[Fragment]) -> dict[Key, Fragment]:
-    device, counts = comm.device, Counter(fragment.key for fragment in fragments)
-    return {
-        f.key: f
-        for f in sorted(fragments, key=lambda f: f.key)
-        if comm.size > 1 and counts[f.key] == 1 and f.key not in source.varies
-        if f.data.nbytes >= _WORTH_SENDING and f.data.device == device and f.data.is_contiguous()
-    }
+def _plan(
+    comm: RankGroup, links: DeviceLinks, source: Source, fragments: list[Fragment]
+) -> tuple[_Replicated, _Replicated, bool]:
+    """What all ranks want, what else this rank's replicas want, and whether any rank has anything to send."""
+
+    def linked(ranks: Sequence[int]) -> bool:
+        return not links.groups or links.route(ranks[0], ranks) is not None
+
+    device = links.device if links.groups else torch.device("cpu")
+    sendable = _sendable(source, fragments, device) if comm.size > 1 else {}
+    everyone = range(comm.size)
+    common = _wanted_by_all(comm, source, sendable) if linked(everyone) else []
+    everywhere = _Replicated.among(everyone, [sendable.pop(key) for key in common])
+
+    rest = list(sendable.values())
+    replicas, any_replicas = _replicas(comm, rest)
+    # A new communicator would cost more than reading twice.
+    among_replicas = _Replicated.among(replicas, rest if len(replicas) > 1 and linked(replicas) else [])
+    return everywhere, among_replicas, bool(common) or any_replicas
 
 
-def _wanted_by_all(comm: RankGroup, source: Source, sendable: dict[Key, Fragment]) -> dict[Key, None]:
-    whole = [(*k, str(f.data.dtype)) for k, f in sendable.items() if f.box.size == source.catalog.tensors[k].shape]
+def _sendable(source: Source, fragments: list[Fragment], device: torch.device) -> dict[Key, Fragment]:
+    counts = Counter(fragment.key for fragment in fragments)
+    sendable = {}
+    for fragment in sorted(fragments, key=lambda fragment: fragment.key):
+        key, data = fragment.key, fragment.data
+        alike = counts[key] == 1 and key not in source.varies
+        if alike and data.nbytes >= _WORTH_SENDING and data.device == device and data.is_contiguous():
+            sendable[key] = fragment
+    return sendable
+
+
+def _wanted_by_all(comm: RankGroup, source: Source, sendable: dict[Key, Fragment]) -> list[Key]:
+    whole = [
+        (*key, str(fragment.data.dtype))
+        for key, fragment in sendable.items()
+        if fragment.box.size == source.catalog.tensors[key].shape
+    ]
     # Only what rank 0 wants can be wanted by all, so the others answer with a byte for each of those.
-    first, mine = comm.broadcast(whole), set(whole)
-    answers = comm.distinct(bytes(entry in mine for entry in first))[0]
-    return {Key(*entry[:2]): None for entry, *wanted in zip(first, *answers) if all(wanted)}
+    candidates = comm.broadcast(whole)
+    mine = set(whole)
+    answers, _ = comm.distinct(bytes(entry in mine for entry in candidates))
+    return [Key(name, slot) for (name, slot, _), *wanted in zip(candidates, *answers) if all(wanted)]
 
 
-def _twins(comm: RankGroup, wanted: list[Fragment]) -> list[int]:
-    """The ranks that want just what this one does, as HSDP's replicas do. Empty if no rank has a twin."""
-    listed = repr([(f.key, f.box, f.data.dtype) for f in wanted] or comm.rank)
+def _replicas(comm: RankGroup, wanted: list[Fragment]) -> tuple[list[int], bool]:
+    """The ranks that want just what this one does, as HSDP's replicas do, and whether any rank has a replica."""
+    # Ranks that want nothing are no replicas of each other.
+    listed = repr([(fragment.key, fragment.box, fragment.data.dtype) for fragment in wanted] or comm.rank)
     digests = comm.all_gather(xxhash.xxh3_128_digest(listed.encode()))
-    return [n for n, digest in enumerate(digests) if digest == digests[comm.rank] and len(set(digests)) < comm.size]
+    replicas = [rank for rank, digest in enumerate(digests) if digest == digests[comm.rank]]
+    return replicas, len(set(digests)) < comm.size
 
 
-def _dealt(fragments: list[Fragment], hands: int) -> list[list[Fragment]]:
-    dealt: list[list[Fragment]] = [[] for _ in range(hands)]
-    loads = [0] * hands
-    for fragment in sorted(fragments, key=lambda fragment: -fragment.data.nbytes):
-        lightest = loads.index(min(loads))
-        dealt[lightest].append(fragment)
-        loads[lightest] += fragment.data.nbytes
-    return dealt
+def _send_on_devices(links: DeviceLinks, replicated: _Replicated) -> None:
+    for reader, share in replicated.by_reader.items():
+        route = links.route(reader, replicated.ranks)
+        assert route is not None, "groups that link the ranks from one of them do so from any"
+        for fragment in share:
+            route.broadcast(_bytes(fragment))
 
 
-def _pass_round(comm: RankGroup, twins: list[int], parts: list[list[Fragment]]) -> None:
-    """A ring needs no new process group, and only two connections a rank."""
-    # NCCL needs all ranks in a group's first call.
-    dist.all_reduce(torch.zeros(1, device=comm.device))
-    me, count = twins.index(comm.rank), len(twins)
-    for turn in range(count - 1):
-        moves = [dist.P2POp(dist.isend, _bytes(f), twins[(me + 1) % count]) for f in parts[me - turn]]
-        moves += [dist.P2POp(dist.irecv, _bytes(f), twins[me - 1]) for f in parts[me - turn - 1]]
-        for move in dist.batch_isend_irecv(moves) if moves else ():
+def _broadcast_on_host(group: dist.ProcessGroup, everywhere: _Replicated) -> None:
+    for reader, share in everywhere.by_reader.items():
+        for fragment in share:
+            group.broadcast(_bytes(fragment), reader).wait()
+
+
+def _pass_round_on_host(group: dist.ProcessGroup, rank: int, replicated: _Replicated) -> None:
+    """A ring among some of the ranks needs no process group of its own."""
+    ranks = replicated.ranks
+    shares = [replicated.by_reader.get(reader, []) for reader in ranks]
+    place = ranks.index(rank)
+    before, after = ranks[place - 1], ranks[(place + 1) % len(ranks)]
+    for turn in range(len(ranks) - 1):
+        moves = [group.send([_bytes(fragment)], after, 0) for fragment in shares[place - turn]]
+        moves += [group.recv([_bytes(fragment)], before, 0) for fragment in shares[place - turn - 1]]
+        for move in moves:
             move.wait()
 
 

@@ -1,4 +1,4 @@
-"""Talk among ranks, and agreeing on failure.
+"""Messages among ranks, and agreeing on failure.
 
 Small messages go through torch.distributed's key-value store rather than a process group. A wait there can be as
 long as a slow disk needs, ends by naming who is missing, and leaves the training group usable.
@@ -12,17 +12,20 @@ import os
 import secrets
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import xxhash
 
 from unified_ckpt import errors
-from unified_ckpt.errors import CheckpointError, some
+from unified_ckpt.comm import backends
+from unified_ckpt.comm.routes import DeviceLinks, Members
+from unified_ckpt.errors import CheckpointError, RankError, some
 from unified_ckpt.options import DEFAULT_TIMEOUT
 
 _MOST_VALUE_BYTES = 4 << 20  # the store refuses values of 8 MB
@@ -33,6 +36,18 @@ Failure = tuple[str, str]  # the name of an error class, and its message
 _SESSION = "session"
 
 
+class _Post(NamedTuple):
+    """What a rank sends to rank 0 in one exchange."""
+
+    # The operation that the rank is in, and the number of the exchange within it.
+    doing: str
+    round: int
+    failure: Failure | None
+    value: Any
+    # Comes back with the answer, to show which post that answers.
+    token: bytes
+
+
 class RankGroup:
     """All ranks of the job, or this process alone. Messages are plain data: what `marshal` takes."""
 
@@ -41,24 +56,27 @@ class RankGroup:
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
         self.timeout = timeout
-        # Where the job trains. A DDP script need not have made that the current device.
         self.job_device: torch.device | None = None
+        self._device = torch.device("cpu")
+        self._training_groups: Sequence[dist.ProcessGroup] = ()
+        self._own_gloo: Any = None
+        # The operation in progress, how many exchanges it has had, and the last error that all ranks raised.
         self._doing = ""
         self._round = 0
         self._agreed: CheckpointError | None = None
         if self.size > 1:
+            backends.check_backend()
             self._root = dist.PrefixStore("unified_ckpt", dist.distributed_c10d._get_default_store())
             self._session: int | None = None
 
-    @property
-    def device(self) -> torch.device:
-        """Where tensors must be for the job's own backend."""
-        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        if self.size == 1 or accelerator is None or dist.get_backend() in ("gloo", "mpi"):
-            return torch.device("cpu")
-        if self.job_device is not None and self.job_device.type == accelerator.type:
-            return self.job_device
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    def bind(self, device: torch.device, groups: Sequence[dist.ProcessGroup]) -> None:
+        """Say where a model trains and on which process groups, in place of the last one. Sends no message.
+
+        Device tensors travel on these groups alone. A device that cannot be served is refused.
+        """
+        backends.check_device(device)
+        self._device = torch.device("cpu") if device.type == "meta" else device
+        self._training_groups = groups
 
     @contextmanager
     def operation(self, doing: str) -> Iterator[None]:
@@ -116,20 +134,56 @@ class RankGroup:
     def union(self, items: Sequence[Any]) -> list[Any]:
         return list(dict.fromkeys(item for values in self.distinct(list(items))[0] for item in values))
 
+    def device_links(self) -> DeviceLinks:
+        """The bound groups of all ranks that run on accelerators. All ranks call."""
+        if self.size == 1 or set(backends.backends_of().values()) == {"gloo"}:
+            return DeviceLinks(self._device, [], {})
+        mine: dict[Members, dist.ProcessGroup] = {}
+        for group in self._training_groups:
+            if group.size() > 1 and backends.runs_on(self._device, group):
+                mine.setdefault(tuple(sorted(dist.get_process_group_ranks(group))), group)
+        listed = [(members, group.group_name) for members, group in mine.items()]
+        lists, list_of_rank = self.distinct(listed)
+        # A collective would hang on a group that one of its members has not bound.
+        votes = Counter(entry for number in list_of_rank for entry in lists[number])
+        agreed = [members for (members, _), count in votes.items() if count == len(members)]
+        return DeviceLinks(self._device, agreed, mine)
+
+    def host_group(self) -> Any:
+        """A gloo group of all ranks, for CPU tensors. All ranks call, and it is also a barrier."""
+        if backends.backends_of().get("cpu") != "gloo":
+            return self._private_gloo()
+        self.barrier()
+        return dist.group.WORLD
+
     def all_to_all(self, into: torch.Tensor, counts_in: list[int], send: torch.Tensor, counts_out: list[int]) -> None:
-        """Move bytes on the job's own backend. The barrier keeps failed and slow ranks out of the collective."""
+        """Move bytes between CPU tensors. The barrier keeps failed and slow ranks out of the collective."""
         if self.size > 1:
-            self.barrier()
-            dist.all_to_all_single(into[: sum(counts_in)], send[: sum(counts_out)], counts_in, counts_out)
+            group = self.host_group()
+            group.alltoall_base(into[: sum(counts_in)], send[: sum(counts_out)], counts_in, counts_out).wait()
 
     def warn(self, message: str) -> None:
         if self.rank == 0:
             errors.log.warning("%s", message)
 
+    def _private_gloo(self) -> Any:
+        name = self.reduce(self._own_gloo is not None, lambda made: "" if all(made) else secrets.token_hex(8))
+        if name:
+            # `new_group` would count among the job's own groups, and race with them from a background thread.
+            store, timeout = dist.PrefixStore(name, self._root), timedelta(seconds=self.timeout)
+            try:
+                self._own_gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            except RuntimeError as error:
+                raise RankError(
+                    f"Could not connect the ranks over gloo during {self._doing}: {error}\n"
+                    "Set GLOO_SOCKET_IFNAME to the network interface on which the nodes reach each other."
+                ) from error
+        return self._own_gloo
+
     def _exchange(self, value: Any, combine: Callable[[list[Any]], Any], failure: Failure | None) -> Any:
         self._round += 1
         try:
-            post = (self._doing, self._round, failure, value, secrets.token_bytes(8))
+            post = _Post(self._doing, self._round, failure, value, secrets.token_bytes(8))
             failure, result = self._lead(post, combine) if self.rank == 0 else self._follow(post)
         except dist.DistError as error:
             failure = ("RankError", f"Lost the job's store during {self._doing}; rank 0 has probably died: {error}")
@@ -144,12 +198,13 @@ class RankGroup:
         self._store = dist.PrefixStore(str(session), self._root)
         return changed
 
-    def _lead(self, post: Any, combine: Callable[[list[Any]], Any]) -> tuple[Failure | None, Any]:
+    def _lead(self, post: _Post, combine: Callable[[list[Any]], Any]) -> tuple[Failure | None, Any]:
         if self._join(_own_session(os.getpid())):
             self._root.set(_SESSION, str(self._session))
-        self._put("post/0", post)
+        self._put("post/0", tuple(post))
         present = list(range(self.size))
-        keys, patience = [f"post/{rank}" for rank in present], min(self.timeout, _QUIET_SECONDS)
+        keys = [f"post/{rank}" for rank in present]
+        patience = min(self.timeout, _QUIET_SECONDS)
         if not self._wait(keys, patience):
             # A call that only some ranks make would otherwise look like a hang until the timeout.
             if self._round == 1 and patience < self.timeout:
@@ -157,11 +212,11 @@ class RankGroup:
                 self.warn(f"Still waiting for rank {missing} to join {self._doing}. All ranks must make this call.")
             if not self._wait(keys, self.timeout - patience):
                 present = self._present()
-        posts = {rank: self._get(f"post/{rank}") for rank in present}
+        posts = {rank: _Post(*self._get(f"post/{rank}")) for rank in present}
         failure, result = self._verdict(posts), None
         if failure is None:
             try:
-                result = combine([post[3] for post in posts.values()])
+                result = combine([post.value for post in posts.values()])
             except Exception as error:
                 failure = _describe(error)
         # Keys are reused, with no counter that an absent rank could leave out of step. The answer can be
@@ -170,41 +225,44 @@ class RankGroup:
             self._store.delete_key(f"post/{rank}")
         self._put("answer", (failure, result))
         for rank in present[1:]:
-            self._store.set(f"ready/{rank}", posts[rank][4])
+            self._store.set(f"ready/{rank}", posts[rank].token)  # type: ignore[arg-type]
         return failure, result
 
-    def _follow(self, post: Any) -> tuple[Failure | None, Any]:
+    def _follow(self, post: _Post) -> tuple[Failure | None, Any]:
         mine, ready = f"post/{self.rank}", f"ready/{self.rank}"
 
         def answered() -> bool:
             if self._round == 1 and self._join(self._root.add(_SESSION, 0)):
-                self._put(mine, post)
+                self._put(mine, tuple(post))
             # An answer may be to an earlier post, which this rank gave up on just as rank 0 came.
-            return self._store.check([ready]) and self._store.get(ready) == post[4]
+            return self._store.check([ready]) and self._store.get(ready) == post.token
 
         if self._round == 1:
             self._session = None
         else:
-            self._put(mine, post)
+            self._put(mine, tuple(post))
         if not self._poll(answered, self.timeout + _GRACE_SECONDS):
             kind, message = self._absence(self._present())
             self._store.delete_key(mine)
-            return (kind, message) if post[2] is None else (post[2][0], f"{post[2][1]}\n{message}"), None
+            if post.failure is not None:
+                kind, own_message = post.failure
+                message = f"{own_message}\n{message}"
+            return (kind, message), None
         answer = self._get("answer")
         self._store.delete_key(ready)
         return answer
 
-    def _verdict(self, posts: dict[int, Any]) -> Failure | None:
-        failures = {rank: post[2] for rank, post in posts.items() if post[2]}
+    def _verdict(self, posts: dict[int, _Post]) -> Failure | None:
+        failures = {rank: post.failure for rank, post in posts.items() if post.failure}
         absence = self._absence(list(posts)) if len(posts) < self.size else None
         if failures:
             kind, message = first = next(iter(failures.values()))
             ranks = [rank for rank, failure in failures.items() if failure == first]
             where = "" if len(ranks) == self.size else f"\n(on rank {some(ranks)} of {self.size})"
             return kind, message + where + (f"\n{absence[1]}" if absence else "")
-        strays = [rank for rank, post in posts.items() if post[:2] != posts[0][:2]]
+        strays = [rank for rank, post in posts.items() if (post.doing, post.round) != (self._doing, self._round)]
         if strays and not absence:
-            theirs = posts[strays[0]][0]
+            theirs = posts[strays[0]].doing
             return "RankError", f"Ranks are out of step: rank 0 is in {self._doing}, rank {some(strays)} in {theirs}."
         return absence
 
@@ -247,7 +305,8 @@ class RankGroup:
 
     def _get(self, key: str) -> Any:
         first = self._store.get(key)
-        rest = [self._store.get(f"{key}/{number}") for number in range(1, int.from_bytes(first[:4], "little"))]
+        count = int.from_bytes(first[:4], "little")
+        rest = [self._store.get(f"{key}/{number}") for number in range(1, count)]
         return marshal.loads(zlib.decompress(b"".join([first[4:], *rest])))
 
 
@@ -256,21 +315,14 @@ class BackgroundRankGroup(RankGroup):
 
     def __init__(self, timeout: float) -> None:
         super().__init__(timeout)
-        self._group: Any = None
         if self.size > 1:
             self._root = dist.PrefixStore("background", self._root)
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
+    def device_links(self) -> DeviceLinks:
+        return DeviceLinks(self._device, [], {})
 
-    def all_to_all(self, into: torch.Tensor, counts_in: list[int], send: torch.Tensor, counts_out: list[int]) -> None:
-        # Only node-local disks need this, so the connections are made here. `new_group` would race with the job's.
-        name = self.broadcast(secrets.token_hex(8))
-        if self._group is None:
-            store, timeout = dist.PrefixStore(name, self._root), timedelta(seconds=self.timeout)
-            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        self._group.alltoall_base(into[: sum(counts_in)], send[: sum(counts_out)], counts_in, counts_out).wait()
+    def host_group(self) -> Any:
+        return self._private_gloo()
 
 
 @functools.cache
