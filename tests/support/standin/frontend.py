@@ -24,6 +24,10 @@ def index(device=None):
     return torch._C._accelerator_getDeviceIndex() if device is None else device
 
 
+def for_any_device(call):
+    return lambda device=None: call(index(device))
+
+
 def nothing(*args, **kwargs):
     pass
 
@@ -136,7 +140,7 @@ def install():
     )
     counters = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats"]
     for name in (*counters, "reset_peak_memory_stats"):
-        setattr(torch.cuda, name, lambda device=None, call=getattr(accelerator, name): call(index(device)))
+        setattr(torch.cuda, name, for_any_device(getattr(accelerator, name)))
     accelerator.get_memory_info = accelerator.memory.get_memory_info = memory_info
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
     torch.storage._to = move_storage
