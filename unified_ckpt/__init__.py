@@ -15,6 +15,7 @@ from unified_ckpt.errors import (
     StorageError,
     UnsupportedError,
 )
+from unified_ckpt.integrations.activation import disable, enable
 
 if TYPE_CHECKING:
     from unified_ckpt.api import (
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
         Saved,
         Split,
         declare_splits,
-        disable,
-        enable,
         gather_optimizer,
         load,
         open,

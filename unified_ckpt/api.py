@@ -15,9 +15,7 @@ from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import OptionError
 from unified_ckpt.exporters.optimizer_file import Keys
 from unified_ckpt.importers.translation import prepared
-from unified_ckpt.integrations import compatibility
 from unified_ckpt.integrations.common import rank_group_for, refuse_trainer_options, resume
-from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.manager.search import open_source
 from unified_ckpt.options import DEFAULT_TIMEOUT, Options
 from unified_ckpt.saving import gather
@@ -25,24 +23,6 @@ from unified_ckpt.saving import save as saving
 from unified_ckpt.saving.save import Contents, Saved, Target
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Location, open_store
-
-_patches = Patches()
-
-
-def enable() -> None:
-    """Hook into DeepSpeed, Transformers and Accelerate. Call it before building arguments or parsers."""
-    if _patches:
-        return
-    try:
-        compatibility.install(_patches)
-    except BaseException:
-        _patches.undo()
-        raise
-
-
-def disable() -> None:
-    """Undo `enable`."""
-    _patches.undo()
 
 
 def save(

@@ -14,7 +14,6 @@ from typing import Any
 from packaging.version import Version
 
 from unified_ckpt.errors import UnsupportedError, listing, log
-from unified_ckpt.integrations.patching import Patches
 
 # The first and the last minor release that the tests have run on.
 TESTED = {
@@ -30,13 +29,6 @@ Requirement = tuple[str, str, str]
 
 # For each library that could not be hooked, what has moved.
 _faults: dict[str, list[str]] = {}
-
-
-def install(patches: Patches) -> None:
-    from unified_ckpt.integrations import activation
-
-    activation.enable()
-    patches.on_undo(activation.disable)
 
 
 def is_hooked(library: str) -> bool:
