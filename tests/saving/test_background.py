@@ -14,7 +14,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import unified_ckpt
-from tests import test_accelerate, test_nvme
+from tests.adapters import test_nvme
+from tests.integrations import test_accelerate
 from tests.support import models, split_models
 from tests.support.engines import OFFLOAD, Layout, adamw, make_engine, train
 from tests.support.faults import on_nodes
