@@ -158,6 +158,9 @@ class Adapter(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    def process_groups(self) -> list[torch.distributed.ProcessGroup]:
+        """The groups on which this rank trains."""
+
     def group_names(self) -> list[list[str]]:
         """The names in each of the optimizer's groups, in their original order."""
 

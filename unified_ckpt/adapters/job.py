@@ -38,6 +38,9 @@ class Job(ABC):
     def layout(self) -> dict[str, str]: ...
 
     @abstractmethod
+    def process_groups(self) -> list[dist.ProcessGroup]: ...
+
+    @abstractmethod
     def param_groups(self) -> list[dict[str, Any]] | None:
         """None if the job has no optimizer."""
 

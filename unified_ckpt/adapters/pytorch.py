@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from unified_ckpt.adapters import dtensors, splits
+from unified_ckpt.adapters import dtensors, process_groups, splits
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.model_record import check_whole
 from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
@@ -60,6 +60,7 @@ class TorchJob(Job):
             refuse_wrapper(optimizer)
         self.optimizer: Any = optimizer
         self.scaler = scaler
+        self._wrapped = model
         self._sharded = False
         for module in self.module.modules():
             if isinstance(module, FullyShardedDataParallel):
@@ -86,6 +87,10 @@ class TorchJob(Job):
         if mesh is not None and mesh.device_type != "cpu":
             return torch.device(mesh.device_type, torch.accelerator.current_device_index())
         return super().device
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        tensors = (tensor for _, tensor in self.named)
+        return process_groups.of_model(self._wrapped, tensors, hand_split=self._split_group is not None)
 
     def param_groups(self) -> list[dict[str, Any]] | None:
         return None if self.optimizer is None else self.optimizer.param_groups

@@ -56,7 +56,6 @@ class RankGroup:
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
         self.timeout = timeout
-        self.job_device: torch.device | None = None
         self._device = torch.device("cpu")
         self._training_groups: Sequence[dist.ProcessGroup] = ()
         self._own_gloo: Any = None

@@ -46,6 +46,7 @@ def check_at_start(
     comm: RankGroup, job: Job, options: Options, omit: Collection[str], states: Mapping[str, Any]
 ) -> Catalog:
     """Do all of a save but the writing, so that a job that cannot be saved fails before it has trained."""
+    comm.bind(job.device, job.process_groups())
     with torch.no_grad():
         job.check_optimizer(options.gather_optimizer)
         capture = job.capture(omit=omit)

@@ -64,7 +64,7 @@ class PreparedLoad:
     def run(self, *, mark_whole: bool = True) -> Loaded:
         comm, source = self.comm, self.match.source
         with comm.operation("load"), torch.no_grad():
-            comm.job_device = self.adapter.device
+            comm.bind(self.adapter.device, self.adapter.process_groups())
             for warning in self.warnings:
                 comm.warn(warning)
             self._fill(self.restore.begin())
@@ -101,7 +101,7 @@ def load(comm: RankGroup, adapter: Adapter, source: Source, request: Request) ->
 def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> PreparedLoad:
     """Hold the checkpoint against the job, and raise on all ranks if it does not fit."""
     with comm.operation("load"), torch.no_grad():
-        comm.job_device = adapter.device
+        comm.bind(adapter.device, adapter.process_groups())
         source.meet(adapter, request)
         live, saved = merge_catalogs(comm, adapter.describe()), source.catalog
         same_ranks = (live.world_size, live.grid) == (saved.world_size, saved.grid)

@@ -32,6 +32,7 @@ Parts = list[tuple[Slab, Box]]
 
 def gather_optimizer(comm: RankGroup, adapter: Adapter, file: Location, *, keys: Keys, masters: bool) -> str:
     with comm.operation("gather_optimizer"), torch.no_grad():
+        comm.bind(adapter.device, adapter.process_groups())
         store, name = split_file(file)
         frozen = [weight for weight, info in adapter.describe().weights().items() if info.role == "frozen"]
         capture = adapter.capture(omit=frozen)

@@ -82,7 +82,7 @@ def save(comm: RankGroup, adapter: Adapter, target: Target, options: Options, co
 
 def _plan(comm: RankGroup, adapter: Adapter, target: Target, options: Options, contents: Contents) -> Plan:
     background.settle()
-    comm.job_device = adapter.device
+    comm.bind(adapter.device, adapter.process_groups())
     folder = target.folder
     if target.tag == LATEST and target.move_latest:
         raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")

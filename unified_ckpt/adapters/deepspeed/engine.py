@@ -9,7 +9,7 @@ import torch
 from deepspeed import get_accelerator
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
-from unified_ckpt.adapters.deepspeed import nvme, pipeline, progress, releases, stage0, zero3, zero12
+from unified_ckpt.adapters.deepspeed import nvme, pipeline, process_groups, progress, releases, stage0, zero3, zero12
 from unified_ckpt.adapters.deepspeed.experts import Experts
 from unified_ckpt.adapters.deepspeed.tensor_parallel import TensorParallel
 from unified_ckpt.adapters.job import Job
@@ -67,6 +67,9 @@ class EngineJob(Job):
     @property
     def device(self) -> torch.device:
         return torch.device(get_accelerator().current_device_name())
+
+    def process_groups(self) -> list[torch.distributed.ProcessGroup]:
+        return process_groups.of_engine(self.engine)
 
     def step(self) -> int:
         return int(self.engine.global_steps)
