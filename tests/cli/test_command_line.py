@@ -209,23 +209,23 @@ def test_tensors_larger_than_every_buffer_convert_and_export(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "make, saved, resumed",
+    "make, saved, resumed, flags",
     [
-        (stock_run, Layout(2, 2, "fp16", {"round_robin_gradients": True}), Layout(2, 2, "fp16")),
-        (save_run, Layout(2, 1, "fp16"), Layout(2, 1, "fp16")),
-        (stock_run, Layout(2, 3), Layout(3, 1)),
-        (save_run, Layout(2, 2), Layout(3, 3)),
+        (stock_run, Layout(2, 2, "fp16", {"round_robin_gradients": True}), Layout(2, 2, "fp16"), ""),
+        (save_run, Layout(2, 1, "fp16"), Layout(2, 1, "fp16"), "--zero-stage 1"),
+        (stock_run, Layout(2, 3), Layout(3, 1), ""),
+        (save_run, Layout(2, 2), Layout(3, 3), ""),
+        (save_run, Layout(1, 2), Layout(2, 3), "--zero-stage 3"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_stock_deepspeed_resumes_from_our_universal_output(make, saved, resumed, tmp_path):
+def test_stock_deepspeed_resumes_from_our_universal_output(make, saved, resumed, flags, tmp_path):
     # Stage 3's own loader gives every group the first one's settings.
     groups = one_group if resumed.stage == 3 else models.two_groups
     unbroken = make(saved, tmp_path / "run", groups=groups, save={"client_state": {"epoch": 2}})
     old_flags = "--num_extract_workers", 8, "--num_merge_workers=1", "--inject_missing_state", "--no_strict"
-    command(
-        "convert", "--input_folder", tmp_path / "run/global_step3", "--output_folder", tmp_path / "out/u", *old_flags
-    )
+    folders = "--input_folder", tmp_path / "run/global_step3", "--output_folder", tmp_path / "out/u"
+    command("convert", *folders, *old_flags, *flags.split())
 
     def work():
         unified_ckpt.disable()

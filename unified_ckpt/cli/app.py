@@ -170,6 +170,10 @@ def convert(
     source: Annotated[str | None, typer.Argument(help=_WHERE, show_default=False)] = None,
     destination: Annotated[str | None, typer.Argument(help="The folder to write.", show_default=False)] = None,
     to: Annotated[Format | None, typer.Option(help="The format to write. By default, unified.")] = None,
+    zero_stage: Annotated[
+        int | None,
+        typer.Option(min=1, max=3, help="With --to universal: the stage of a job on DeepSpeed 0.20.3 or older."),
+    ] = None,
     weights_only: Annotated[
         bool, typer.Option("--allow-no-optimizer", help="Go on if the optimizer state is lost or has no names.")
     ] = False,
@@ -207,7 +211,7 @@ def convert(
             raise OptionError(f"Expected a checkpoint to read and a folder to write, got {len(paths)} paths.")
         universal = to.value == "universal" if to else output_folder is not None
         opened = _open(paths[0], tag, config, facts, names, "universal" if universal else "unified")
-        report = commands.convert(opened, paths[1], universal, weights_only, options, force, bars)
+        report = commands.convert(opened, paths[1], universal, zero_stage, weights_only, options, force, bars)
     printing.show(
         report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"]
     )

@@ -22,7 +22,7 @@ from unified_ckpt.errors import MismatchError, OptionError, UnsupportedError, lo
 from unified_ckpt.exporters.model_folder import ADAPTER_FILE, SHARD_BYTES, model_outputs, placeholders
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import Output, render, safetensors_output, stored_slabs
-from unified_ckpt.exporters.universal import universal_outputs
+from unified_ckpt.exporters.universal import universal_outputs, variant_for
 from unified_ckpt.fragment import ANY_FROZEN, MOMENT, OPAQUE, STATE, Catalog, Key
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.options import Options
@@ -148,8 +148,17 @@ def export_model(
 
 
 def convert(
-    source: Source, folder: str, universal: bool, weights_only: bool, options: Options, force: bool, bars: Bars
+    source: Source,
+    folder: str,
+    universal: bool,
+    zero_stage: int | None,
+    weights_only: bool,
+    options: Options,
+    force: bool,
+    bars: Bars,
 ) -> Report:
+    if zero_stage is not None and not universal:
+        raise OptionError("The unified format loads at any stage. Leave out --zero-stage, or pass --to universal.")
     if universal and options.model_dump() != Options().model_dump():
         raise OptionError("The universal format is always exact. Leave out the flags that shrink, or --to universal.")
     _warn_if_lossy(source)
@@ -165,7 +174,7 @@ def convert(
             checked()
         progress = bars("Writing", _bytes(source.catalog, keys))
         if universal:
-            destination.write_all(source, staging, universal_outputs(source), progress)
+            destination.write_all(source, staging, universal_outputs(source, variant_for(zero_stage)), progress)
         else:
             files = destination.side_files(model_config.homes(source), trainer="trainer" in source.states())
             beside = [Output.of_bytes(name, data) for name, data in {**files, **source.side_files}.items()]

@@ -81,8 +81,7 @@ def optimizer_output(
     if name.endswith(".safetensors"):
         return _as_safetensors(name, content)
     content["state"] |= optimizer.shared
-    file = TorchFile(content)
-    return Output(name, file.most_bytes, [(tensor.origin, tensor.dtype) for tensor in file.streamed], file.write)
+    return Output.of_torch_file(name, TorchFile(content))
 
 
 def _master_dtype(catalog: Catalog, name: str) -> torch.dtype:

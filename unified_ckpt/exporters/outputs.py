@@ -11,7 +11,7 @@ import xxhash
 
 from unified_ckpt.format import safetensors
 from unified_ckpt.format.manifest import DerivedFile
-from unified_ckpt.format.torch_file import Write
+from unified_ckpt.format.torch_file import TorchFile, Write
 from unified_ckpt.fragment import Catalog, Fragment, Key
 from unified_ckpt.geometry import Box, slabs
 from unified_ckpt.source import Progress, Source
@@ -37,6 +37,10 @@ class Output:
     @classmethod
     def of_bytes(cls, name: str, data: bytes) -> Output:
         return cls(name, len(data), [], lambda write, slabs: write(data))
+
+    @classmethod
+    def of_torch_file(cls, name: str, file: TorchFile) -> Output:
+        return cls(name, file.most_bytes, [(tensor.origin, tensor.dtype) for tensor in file.streamed], file.write)
 
 
 class Slab(NamedTuple):
