@@ -168,7 +168,7 @@ def test_a_read_only_folder_is_one_error_and_still_loads():
     with tempfile.TemporaryDirectory() as folder:
         first, second = run_ranks(2, work, Path(folder))
     assert first == second
-    assert all(kind is StorageError and "Permission denied" in message for kind, message in first)
+    assert all(issubclass(kind, StorageError) and "Permission denied" in message for kind, message in first)
 
 
 def test_a_folder_that_cannot_be_listed_stops_neither_retention_nor_a_resume(tmp_path):

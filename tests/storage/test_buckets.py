@@ -169,7 +169,9 @@ def test_each_bad_setting_is_one_clear_error_and_the_job_saves_again(s3_url, s3_
     assert first == second
     for cause, (kind, message) in first.items():
         print(message)
-        assert kind is StorageError and cause in message and "hunter2" not in message and SECRET not in message
+        assert (
+            issubclass(kind, StorageError) and cause in message and "hunter2" not in message and SECRET not in message
+        )
     assert not any(SECRET.encode() in s3_server.read(f"{s3_url}/{key}") for key in s3_server.objects(s3_url))
 
 

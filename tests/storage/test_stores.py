@@ -3,9 +3,12 @@
 import os
 import random
 import sys
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import botocore.retryhandler
+import fsspec
 import pytest
 
 from tests.support.buckets import Proxy, free_ports
@@ -52,6 +55,11 @@ def test_short_and_missing_files_are_damage(store):
     for name, offset, said in [("short", 3, "truncated"), ("short", 9, "truncated"), ("gone", 0, "missing")]:
         kind, message = error_of(store.read_into, name, offset, memoryview(bytearray(4)))
         assert kind is CorruptCheckpointError and f"{store.path(name)} is {said}" in message
+
+
+def test_a_probe_leaves_nothing(store):
+    store.check_writable()
+    assert store.entries() == {} and not os.path.exists(store.location)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(store):
@@ -125,6 +133,95 @@ def test_lost_requests_and_answers_are_retried(s3_url, s3_server, monkeypatch):
         assert store.read("file", len(LARGE)) == LARGE
     assert len(proxy.cuts) == 4
     assert (s3_server.objects(s3_url), s3_server.uploads(s3_url)) == ({"file": len(LARGE)}, [])
+
+
+@slow
+@pytest.mark.parametrize("fault", ["busy", "answer"])
+def test_an_outage_is_retried_for_longer_than_the_client_would(fault, s3_url, s3_server, monkeypatch):
+    def rule(line):
+        requests.append(line)
+        return fault if len(requests) <= 8 else None
+
+    def wait(base, growth_factor, attempts):
+        limits.append(growth_factor ** (attempts - 1))
+        return 0.001
+
+    requests, limits = [], []
+    monkeypatch.setattr(botocore.retryhandler, "delay_exponential", wait)
+    with Proxy(s3_server.port, rule) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        open_store(s3_url).write("file", b"data")
+    assert s3_server.read(f"{s3_url}/file") == b"data"
+    assert fault == "answer" or sum(limits) > 4 * 60  # aiohttp repeats a dropped request by itself too
+
+
+@slow
+def test_a_missing_bucket_and_wrong_credentials_are_not_retried(s3_url, s3_server, monkeypatch):
+    requests = []
+    with Proxy(s3_server.port, requests.append) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        assert error_of(open_store("s3://absent/run").entries)[0] is StorageError
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        assert "Check the credentials" in error_of(open_store(s3_url).check_writable)[1]
+    assert len(requests) == 2
+
+
+@slow
+def test_credentials_limited_to_a_prefix_need_nothing_outside_it(s3_url, s3_server, monkeypatch):
+    def rule(line):
+        inside = f"{folder}/" in urllib.parse.unquote(line)
+        return None if inside and not (line.startswith("HEAD") and "absent" in line) else "denied"
+
+    folder = s3_url.rpartition("/")[2]
+    with Proxy(s3_server.port, rule) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        store = open_store(s3_url)
+        store.check_writable()
+        store.write("file", LARGE)
+        store.write("absent-not", b"kept from us")
+        assert store.read("absent", 9) is None and store.entries()["file"] == len(LARGE)
+        for call in (store.parent()[0].entries, lambda: store.read("absent-not", 99)):
+            kind, _ = error_of(call)
+            assert issubclass(kind, PermissionError) and issubclass(kind, StorageError)
+
+
+@slow
+def test_the_users_retry_settings_go_over_ours(s3_url, monkeypatch):
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text("[default]\nretry_mode = adaptive\n")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    client = open_store(s3_url).service.fs
+    assert client.s3.meta.config.retries == {"mode": "adaptive", "total_max_attempts": 2}
+    assert client.session.get_config_variable("metadata_service_num_attempts") > 1
+
+
+@slow
+@pytest.mark.parametrize("algorithm", ["SHA256", "CRC32", "SHA1"])
+def test_an_upload_with_a_checksum_algorithm_completes(algorithm, s3_url, s3_server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"s3_additional_kwargs": {"ChecksumAlgorithm": algorithm}})
+    open_store(s3_url).write("file", LARGE)
+    assert s3_server.read(f"{s3_url}/file") == LARGE
+
+
+@slow
+def test_cloud_storage_deletes_parts_as_it_composes_even_if_its_answer_is_lost(gs_url, monkeypatch):
+    def call(method, path, *args, **options):
+        if not path.endswith("/compose"):
+            deleted_later.extend(args[1:] if method == "DELETE" else ())
+            return real(method, path, *args, **options)
+        real(method, path, *args, **options)
+        # The emulator does not know the flag.
+        for part in options["json"]["sourceObjects"] if options["json"].get("deleteSourceObjects") else ():
+            real("DELETE", "b/{}/o/{}", "runs", part["name"])
+        return real(method, path, *args, **options)  # the client's retry
+
+    monkeypatch.setattr(remote, "PART_BYTES", 10)
+    store, deleted_later = open_store(gs_url), []
+    real = store.service.fs.call
+    monkeypatch.setattr(store.service.fs, "call", call)
+    monkeypatch.setattr(store.service.fs, "rm_file", lambda path: call("DELETE", "b/{}/o/{}", *path.split("/", 1)))
+    store.write("file", LARGE[:345])
+    assert (store.entries(), store.read("file", 999)) == ({"file": 345}, LARGE[:345])
+    assert [name for name in deleted_later if ".part" in name] == []
 
 
 @slow

@@ -21,6 +21,7 @@ import fsspec
 import pytest
 
 KEY, SECRET = "dummy-key", "dummy-secret-2f9c"
+_REFUSALS = {"busy": "503 Service Unavailable", "denied": "403 Forbidden"}
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
@@ -144,6 +145,7 @@ def oss_url(s3_url, s3_server, monkeypatch):
 class Proxy(socketserver.ThreadingTCPServer):
     """Passes HTTP on to a loopback port. `rule(request_line)` gives None, or where to cut the connection:
     "request" (part way through its body), "answer" (before any of it) or "body" (part way through the answer's).
+    With "busy" or "denied", it answers 503 or 403 itself.
     """
 
     daemon_threads, request_queue_size = True, 64
@@ -170,6 +172,9 @@ class Proxy(socketserver.ThreadingTCPServer):
                 if outward and data.startswith((b"GET /", b"PUT /", b"POST /", b"HEAD /", b"DELETE /")):
                     line = data.partition(b"\r\n")[0].decode()
                     plan.update(cut=self.rule(line), line=line, passed=0)
+                if outward and (status := _REFUSALS.get(plan["cut"])):
+                    source.sendall(f"HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
+                    break
                 if plan["cut"] in (["request"] if outward else ["answer", "body"]):
                     plan["passed"] += len(data)
                     if plan["cut"] == "answer" or plan["passed"] > 100_000:

@@ -10,9 +10,13 @@ from contextlib import contextmanager
 
 import xxhash
 
-from unified_ckpt.errors import CorruptCheckpointError, OptionError
+from unified_ckpt.errors import CorruptCheckpointError, OptionError, StorageError
 
 Bytes = bytes | bytearray | memoryview
+
+
+class StoragePermissionError(StorageError, PermissionError):
+    """The user has no right to this place. That is usual for the folder above the one that they named."""
 
 
 def check_name(name: str, what: str) -> str:
@@ -29,6 +33,7 @@ def unpublished_name(name: str) -> str:
 
 
 def is_unpublished(entry: str, name: str | None = None) -> bool:
+    """Whether a folder's entry is on its way to becoming `name`, or any file."""
     ours = re.fullmatch(r"\.[0-9a-f]{16}\.unified-tmp", entry) is not None
     return ours and (name is None or entry[:9] == unpublished_name(name)[:9])
 
@@ -56,6 +61,7 @@ class Sink(ABC):
 class Store(ABC):
     """One folder. Names are relative to it, and are never patterns."""
 
+    # The path or URL.
     location: str
     # How many reads are worth having in flight.
     readers: int
@@ -95,7 +101,8 @@ class Store(ABC):
         self.read_into(name, offset, buffer)
 
     @abstractmethod
-    def create(self, name: str, most_bytes: int) -> Sink: ...
+    def create(self, name: str, most_bytes: int) -> Sink:
+        """Begin a file of up to `most_bytes`, and the folders above it."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -119,16 +126,28 @@ class Store(ABC):
     def is_link(self) -> bool:
         return False
 
+    def check_writable(self) -> None:
+        """Raise a StorageError unless a save could be committed here. The folder need not exist, and is not made."""
+        name = unpublished_name("probe")
+        self.write(name, b"")
+        self.remove(name)
+
     def read(self, name: str, most_bytes: int) -> bytes | None:
-        """A whole small file, or None if there is none."""
+        """A whole small file, or None if there is none. Of a file that is being replaced, the old or the new."""
         size = self.size(name)
         if size is None:
             return None
+        # The size may be stale, or that of a file that has been replaced since. It only spares a large read.
+        if size <= most_bytes:
+            data = self.read_start(name, most_bytes + 1)
+            size = len(data or b"")
         if size > most_bytes:
             raise CorruptCheckpointError(f"{self.path(name)} has {size:,} bytes; the limit is {most_bytes:,}.")
-        buffer = bytearray(size)
-        self.read_into(name, 0, memoryview(buffer))
-        return bytes(buffer)
+        return data
+
+    @abstractmethod
+    def read_start(self, name: str, most_bytes: int) -> bytes | None:
+        """The first bytes of one version of a file, up to its end. None if there is no such file."""
 
     @contextmanager
     def writing(self, name: str, most_bytes: int) -> Iterator[Sink]:

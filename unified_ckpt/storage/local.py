@@ -16,14 +16,21 @@ from io import FileIO
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
-from unified_ckpt.storage.base import Bytes, Sink, Store, is_unpublished, unpublished_name
+from unified_ckpt.storage.base import Bytes, Sink, StoragePermissionError, Store, is_unpublished, unpublished_name
 
 _BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
 _SECTOR = 4096
 _LEAST_DIRECT_READ = 1 << 20
+_TRIES = 5  # of a step that another process can undo, by replacing the file or removing the folder
+# File systems that take a file's blocks in any order. Mounted buckets refuse that, or start the upload again.
+_RANDOM_WRITE_FILE_SYSTEMS = frozenset(
+    {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "apfs"}
+    | {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "panfs"}
+)
 
 
 @contextmanager
@@ -33,7 +40,8 @@ def _explained(doing: str, path: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
-        raise StorageError(f"Cannot {doing} {path}: {error.strerror or error}.") from error
+        kind = StoragePermissionError if isinstance(error, PermissionError) else StorageError
+        raise kind(f"Cannot {doing} {path}: {error.strerror or error}.") from error
 
 
 def _sync_folder(path: str) -> None:
@@ -56,6 +64,27 @@ def _make_folders(path: str) -> None:
         _sync_folder(parent)
 
 
+def _file_system(folder: str) -> str:
+    """The type of the mount that holds a folder, such as "ext4" or "fuse.rclone"."""
+    types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = Path(folder).resolve()
+    return next((types[str(above)] for above in (path, *path.parents) if str(above) in types), "")
+
+
+def _replace(path: str, new_path: str, folder: str) -> None:
+    """Rename a file. `folder` is what the user knows the place as."""
+    try:
+        os.replace(path, new_path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EEXIST, errno.EXDEV):
+            raise
+        raise StorageError(
+            f"Cannot save in {folder}: a save is committed by renaming a file, and the rename was refused "
+            f"({error.strerror}). If this is a mounted bucket, such as Mountpoint for S3, give its URL instead: "
+            "s3://BUCKET/FOLDER, or with Trainer the option remote_dir."
+        ) from error
+
+
 @contextmanager
 def _opened(path: str) -> Iterator[FileIO]:
     with _explained("read", path):
@@ -75,6 +104,27 @@ def _read_all(file: FileIO, offset: int, buffer: memoryview) -> None:
         if not count:
             raise CorruptCheckpointError(f"{file.name} is truncated: it ends before byte {offset + done + 1:,}.")
         done += count
+
+
+def _read_start(path: str, most_bytes: int) -> bytes:
+    data = bytearray()
+    with FileIO(os.open(path, os.O_RDONLY)) as file:
+        while chunk := file.read(min(most_bytes - len(data), 1 << 20)):
+            data += chunk
+    return bytes(data)
+
+
+def _probe(folder: Path, location: str) -> None:
+    """Do what a commit does: rename one file over another."""
+    files = [folder / unpublished_name("probe") for _ in range(2)]
+    try:
+        for file in files:
+            file.write_bytes(b"probe")
+        _replace(str(files[0]), str(files[1]), location)
+    finally:
+        for file in files:
+            with suppress(OSError):
+                file.unlink()
 
 
 def _set_direct(descriptor: int, on: bool) -> bool:
@@ -167,6 +217,29 @@ class LocalStore(Store):
             _read_all(file, offset, buffer[:start])
             _read_all(file, offset + stop, buffer[stop:])
 
+    def read_start(self, name: str, most_bytes: int) -> bytes | None:
+        with _explained("read", self.path(name)):
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    return _read_start(self.path(name), most_bytes)
+                except FileNotFoundError:
+                    break
+                except OSError as error:
+                    # NFS does not keep a replaced file for those who have it open on other machines.
+                    if error.errno != errno.ESTALE or not tries_left:
+                        raise
+        return None
+
+    def check_writable(self) -> None:
+        # The nearest folder that exists is on the same mount. Making ours, and removing it, could pull it from
+        # under another node.
+        path = Path(self.location).absolute()
+        with _explained("write in", self.location):
+            for _ in range(_TRIES):
+                with suppress(FileNotFoundError):  # another process has tidied the folder
+                    _probe(next(above for above in (path, *path.parents) if above.exists()), self.location)
+                    return
+
     def create(self, name: str, most_bytes: int) -> Sink:
         return _LocalSink(self.path(name), most_bytes)
 
@@ -179,7 +252,7 @@ class LocalStore(Store):
     def move(self, name: str, new_name: str) -> bool:
         with _explained("rename", self.path(name)):
             try:
-                os.replace(self.path(name), self.path(new_name))
+                _replace(self.path(name), self.path(new_name), self.location)
             except FileNotFoundError:
                 return False
             _sync_folder(self.location)
@@ -197,7 +270,10 @@ class LocalStore(Store):
 
 
 class _LocalSink(Sink):
-    """Copies into a few aligned buffers, which threads write while the next one fills."""
+    """Copies into a few aligned buffers, which threads write while the next one fills.
+
+    On a file system that is not known to take writes in any order, one thread writes them in turn.
+    """
 
     def __init__(self, path: str, most_bytes: int) -> None:
         self._path = path
@@ -206,12 +282,16 @@ class _LocalSink(Sink):
         self._buffer = self._new_buffer()
         self._held = self._written = 0
         self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
-        self._pool = ThreadPoolExecutor(_WRITES_IN_FLIGHT, "unified_ckpt-write")
         with _explained("write", path):
             _make_folders(os.path.dirname(path))
+            any_order = (
+                most_bytes >= _BUFFER_BYTES and _file_system(os.path.dirname(path)) in _RANDOM_WRITE_FILE_SYSTEMS
+            )
             self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._open = True
-        self._direct = most_bytes >= _BUFFER_BYTES and _set_direct(self._descriptor, True)
+        self._pool = ThreadPoolExecutor(_WRITES_IN_FLIGHT if any_order else 1, "unified_ckpt-write")
+        # The kernel cuts a direct write to FUSE into requests that may overtake each other.
+        self._direct = any_order and _set_direct(self._descriptor, True)
 
     def write(self, data: Bytes) -> None:
         rest = np.frombuffer(data, np.uint8)
@@ -238,7 +318,7 @@ class _LocalSink(Sink):
 
     def publish(self) -> None:
         with _explained("write", self._path):
-            os.replace(self._temporary, self._path)
+            _replace(self._temporary, self._path, os.path.dirname(self._path))
             _sync_folder(os.path.dirname(self._path))
 
     def abort(self) -> None:

@@ -10,8 +10,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, OptionError, StorageError
-from unified_ckpt.storage.base import Bytes, Sink, Store, check_name, is_unpublished, unpublished_name
-from unified_ckpt.storage.services import IN_FLIGHT, SERVICES, Service
+from unified_ckpt.storage.base import (
+    Bytes,
+    Sink,
+    StoragePermissionError,
+    Store,
+    check_name,
+    is_unpublished,
+    unpublished_name,
+)
+from unified_ckpt.storage.services import IN_FLIGHT, SERVICES, Service, error_code
 
 # S3 and OSS take up to 10,000 parts of up to 5 GiB. All but the last must have 5 MiB on S3 and 100 KB on OSS.
 PART_BYTES = 16 << 20
@@ -63,7 +71,12 @@ class RemoteStore(Store):
 
     def size(self, name: str) -> int | None:
         with self.explained("read", name), suppress(FileNotFoundError):
-            return self.service.size(self.key(name))
+            try:
+                return self.service.size(self.key(name))
+            except PermissionError:
+                # S3 may answer 403 for a missing object, if the right to list is limited to a prefix.
+                if any(key == self.key(name) for key, _ in self.service.list(self.key(name))):
+                    raise
         return None
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
@@ -72,19 +85,18 @@ class RemoteStore(Store):
         with self.explained("read", name):
             try:
                 data = self.service.get(self.key(name), offset, offset + len(buffer))
-            except Exception:
-                # Each service has its own error for a range past the end.
-                size = self.size(name)
-                if size is None:
-                    raise CorruptCheckpointError(f"{self.path(name)} is missing.") from None
-                if size > offset:
-                    raise
-                data = b""
+            except FileNotFoundError:
+                raise CorruptCheckpointError(f"{self.path(name)} is missing.") from None
         if len(data) != len(buffer):
             raise CorruptCheckpointError(
                 f"{self.path(name)} is truncated: it ends before byte {offset + len(buffer):,}."
             )
         buffer[:] = data
+
+    def read_start(self, name: str, most_bytes: int) -> bytes | None:
+        with self.explained("read", name), suppress(FileNotFoundError):
+            return self.service.get(self.key(name), 0, most_bytes)
+        return None
 
     def create(self, name: str, most_bytes: int) -> Sink:
         folder, _, name = name.rpartition("/")
@@ -110,17 +122,17 @@ class RemoteStore(Store):
         except CheckpointError:
             raise
         except Exception as error:
-            # s3fs turns the service's answer into an OSError, and keeps the code in its cause.
-            answer = getattr(error.__cause__, "response", None)
-            code = answer["Error"].get("Code") if isinstance(answer, dict) else type(error).__name__
-            advice = ""
+            code = error_code(error)
+            kind, advice = StorageError, ""
             if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
                 advice = f" Create the bucket {self.service.bucket!r}, or check its name and the endpoint."
             elif isinstance(error, PermissionError) or re.search("Credential|Token|Forbidden|401", f"{code} {error}"):
                 advice = f" Check the credentials and their rights. They come from {self.service.credentials}."
+            if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # s3fs's way, and gcsfs's
+                kind = StoragePermissionError
             cause = _URL_SECRETS.sub("", f"{code}: {error}").rstrip(".")
             # Not chained: a client's traceback can hold signed URLs.
-            raise StorageError(f"Cannot {doing} {self.path(name)}: {cause}.{advice}") from None
+            raise kind(f"Cannot {doing} {self.path(name)}: {cause}.{advice}") from None
 
 
 class _Upload(Sink):

@@ -8,9 +8,10 @@ from __future__ import annotations
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 import fsspec
@@ -19,6 +20,16 @@ from unified_ckpt.errors import OptionError, StorageError
 
 IN_FLIGHT = 16
 _MOST_COMPOSED = 32  # Cloud Storage's limit on the sources of one request
+# In place of botocore's defaults. The user's AWS_* variables and ~/.aws/config still go over these.
+_AWS_DEFAULTS = {
+    # The other modes share a budget of retries among all requests, which ours would use up within seconds.
+    "retry_mode": "legacy",
+    # Each wait is random, up to twice the limit of the one before: two minutes in all, on average.
+    "max_attempts": 9,
+    # The lookup of the machine's role, which every rank makes at once.
+    "metadata_service_num_attempts": 3,
+    "metadata_service_timeout": 2,
+}
 
 
 class Service(ABC):
@@ -49,6 +60,10 @@ class Service(ABC):
     def size(self, key: str) -> int: ...
 
     @abstractmethod
+    def get(self, key: str, start: int, stop: int) -> bytes:
+        """What an object has of a range, in one request. That is nothing if the range begins past its end."""
+
+    @abstractmethod
     def put(self, key: str, data: bytes) -> None: ...
 
     @abstractmethod
@@ -64,9 +79,6 @@ class Service(ABC):
     @abstractmethod
     def drop(self, key: str, upload: str, note: str) -> None:
         """Free whatever parts an upload still has."""
-
-    def get(self, key: str, start: int, stop: int) -> bytes:
-        return self.fs.cat_file(f"{self.bucket}/{key}", start=start, end=stop)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
@@ -89,7 +101,15 @@ class S3(Service):
     def _client(self, scheme: str, arguments: dict[str, Any], config: dict[str, Any]) -> Any:
         given = fsspec.config.conf.get(scheme, {})
         config = {"max_pool_connections": IN_FLIGHT, **config, **given.get("config_kwargs", {})}
-        arguments = {**arguments, **given, "config_kwargs": config, "skip_instance_cache": True}
+        # For each setting: its key in the config file, its variable, its default and its type.
+        settings = {name: (name, f"AWS_{name.upper()}", value, type(value)) for name, value in _AWS_DEFAULTS.items()}
+        arguments = {
+            "session_vars": settings,
+            **arguments,
+            **given,
+            "config_kwargs": config,
+            "skip_instance_cache": True,
+        }
         return _library("s3fs", scheme).S3FileSystem(**arguments)
 
     def _call(self, request: str, **fields: Any) -> Any:
@@ -107,6 +127,14 @@ class S3(Service):
     def size(self, key: str) -> int:
         return self._call("head_object", Key=key)["ContentLength"]
 
+    def get(self, key: str, start: int, stop: int) -> bytes:
+        try:
+            return self.fs.cat_file(f"{self.bucket}/{key}", start=start, end=stop)
+        except OSError as error:
+            if error_code(error) != "InvalidRange":
+                raise
+            return b""
+
     def put(self, key: str, data: bytes) -> None:
         self._call("put_object", Key=key, Body=data)
 
@@ -115,7 +143,12 @@ class S3(Service):
 
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> Any:
         answer = self._call("upload_part", Key=key, UploadId=upload, PartNumber=number, Body=data)
-        return {"PartNumber": number, "ETag": answer["ETag"]}
+        part = {"PartNumber": number, "ETag": answer["ETag"]}
+        # An upload that began with an algorithm is completed only with each part's checksum.
+        checksum = "Checksum" + self.fs.s3_additional_kwargs.get("ChecksumAlgorithm", "").upper()
+        if checksum in answer:
+            part[checksum] = answer[checksum]
+        return part
 
     def complete(self, key: str, upload: str, note: str, parts: Any) -> None:
         try:
@@ -132,7 +165,14 @@ class S3(Service):
             self._call("abort_multipart_upload", Key=key, UploadId=upload)
 
 
+def error_code(error: Exception) -> str:
+    """The service's own word for what went wrong. s3fs keeps it in the cause of an OSError."""
+    answer = getattr(error.__cause__, "response", None)
+    return answer["Error"].get("Code") if isinstance(answer, dict) else type(error).__name__
+
+
 def _stamp(note: str) -> dict[str, str]:
+    """Metadata by which to know the object that an upload became."""
     return {"unified-upload": note.rpartition("/")[2]}
 
 
@@ -172,6 +212,16 @@ class CloudStorage(Service):
     def size(self, key: str) -> int:
         return int(self.fs.call("GET", "b/{}/o/{}", self.bucket, key, json_out=True)["size"])
 
+    def get(self, key: str, start: int, stop: int) -> bytes:
+        # gcsfs's `cat_file` may cut a range into several requests, which could meet different versions.
+        try:
+            url = self.fs.url(f"{self.bucket}/{key}")
+            return self.fs.call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
+        except Exception as error:
+            if getattr(error, "code", None) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                raise
+            return b""
+
     def put(self, key: str, data: bytes) -> None:
         self.fs.pipe_file(f"{self.bucket}/{key}", data)
 
@@ -180,16 +230,31 @@ class CloudStorage(Service):
 
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> Any:
         self.put(f"{upload}{number}", data)
-        return f"{self.bucket}/{upload}{number}"
+        return f"{upload}{number}"
 
     def complete(self, key: str, upload: str, note: str, parts: Any) -> None:
         while len(parts) > _MOST_COMPOSED:
             groups = [parts[start : start + _MOST_COMPOSED] for start in range(0, len(parts), _MOST_COMPOSED)]
             parts = [f"{group[0]}-" for group in groups]
             for joined, group in zip(parts, groups):
-                self.fs.merge(joined, group)
-        self.fs.merge(f"{self.bucket}/{key}", parts)
-        self.drop(key, upload, note)
+                self._compose(joined, group, note)
+        self._compose(key, parts, note)
+        self.drop(key, upload, note)  # a server that only imitates Google's may have kept the parts
+
+    def _compose(self, key: str, parts: Sequence[str], note: str) -> None:
+        request = {
+            "sourceObjects": [{"name": part} for part in parts],
+            "destination": {"metadata": _stamp(note)},
+            # Parts that are deleted afterwards would be kept, and billed, for the bucket's soft delete period.
+            "deleteSourceObjects": True,
+        }
+        try:
+            self.fs.call("POST", "b/{}/o/{}/compose", self.bucket, key, json=request)
+        except FileNotFoundError:
+            # If only the answer was lost, the client's retry finds the parts gone.
+            found = self.fs.call("GET", "b/{}/o/{}", self.bucket, key, json_out=True)
+            if not _stamp(note).items() <= found.get("metadata", {}).items():
+                raise
 
     def drop(self, key: str, upload: str, note: str) -> None:
         with ThreadPoolExecutor(IN_FLIGHT, "unified_ckpt-delete") as pool:
