@@ -1,9 +1,11 @@
 """Nodes that each have a folder of their own. A node is a working directory, so every rank gives the same path."""
 
 import os
+import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import unified_ckpt
 from tests.support.engines import Layout
@@ -18,10 +20,11 @@ from tests.support.faults import (
     save_steps,
     scheduled_engine,
 )
-from tests.support.ranks import error_of, logged
+from tests.support.ranks import error_of, logged, run_ranks
 from unified_ckpt import CorruptCheckpointError
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.format import relay
+from unified_ckpt.storage import LocalStore
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +125,33 @@ def test_more_than_a_bucket_travels_in_several(tmp_path, monkeypatch):
     on_nodes(tmp_path, "a", lambda: unified_ckpt.save("run", model(1)))
     for moved in on_nodes(tmp_path, "bac", work):
         assert max(moved) <= relay.CHUNK_BYTES and sum(moved) > 2500 * 2001 * 4
+
+
+def test_one_node_lists_a_shared_folder_and_the_others_check_only_what_they_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalStore, "identity", lambda store: f"node {dist.get_rank()}")
+    looks = []
+    for name in ("entries", "size"):
+        stock = getattr(LocalStore, name)
+        monkeypatch.setattr(
+            LocalStore, name, lambda store, *file, stock=stock: looks.append((store, *file)) or stock(store, *file)
+        )
+
+    def work():
+        states = save_steps(scheduled_engine(Layout(4, 3), 1), tmp_path, 1)
+        engine = scheduled_engine(Layout(4, 3), 2)
+        looks.clear()
+        resumed_step(engine, tmp_path, states)
+        data = str(data_file(tmp_path / "global_step1", 0).parent)
+        return [file[0] if file else "listing" for store, *file in looks if store.location == data]
+
+    first, *others = run_ranks(4, work)
+    assert first == ["listing"]
+    for looked in others:
+        assert "listing" not in looked and len(looked) == len(set(looked)) < 4
+
+
+def test_a_node_with_every_file_serves_one_with_a_part_of_them(states, tmp_path):
+    shutil.copytree(tmp_path / "b", tmp_path / "a", dirs_exist_ok=True)
+    cut_short = data_file(tmp_path / "b/run/global_step3", 2).with_name("rank-00001.safetensors")
+    cut_short.write_bytes(b"half")
+    assert on_nodes(tmp_path, "ab", lambda: resumed_step(scheduled_engine(Layout(2, 2), 2), "run", states)) == [3, 3]
