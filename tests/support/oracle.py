@@ -14,13 +14,20 @@ from torch.utils._pytree import tree_map_only
 
 def engine_state(engine):
     """{"weight/NAME", "SLOT/NAME", "live/NAME"}, the same on every rank."""
-    wrapper, state = engine.optimizer, {}
+    state = {}
     names = {param: name for name, param in engine.module.named_parameters()}
     for param, name in names.items():
         with deepspeed.zero.GatheredParameters([param]):
             state[f"live/{name}"] = state[f"weight/{name}"] = _copy("weight", param)
     persistent = engine.module.state_dict().keys()
     state |= {f"weight/{n}": _copy("weight", b) for n, b in engine.module.named_buffers() if n in persistent}
+    found = optimizer_values(engine)
+    return state | {f"{slot}/{names[param]}": _copy(slot, value) for param, slot, value in found}
+
+
+def optimizer_values(engine):
+    """(parameter, slot, value) for the masters and all state. What is not elementwise is one shard's."""
+    wrapper = engine.optimizer
     kind = type(wrapper).__name__
     if kind == "DeepSpeedZeroOptimizer_Stage3":
         found = _stage3(wrapper)
@@ -38,7 +45,7 @@ def engine_state(engine):
         if kind == "FusedAdam":  # it counts on a group's last parameter, and uses that step for all
             groups = [group["params"] for group in wrapper.param_groups]
             found += [(p, "step", wrapper.state[params[-1]]["step"]) for params in groups for p in params]
-    return state | {f"{slot}/{names[param]}": _copy(slot, value) for param, slot, value in found}
+    return found
 
 
 def torch_state(model, optimizer):

@@ -61,9 +61,9 @@ def deepspeed_config(stage, **extra):
     }
 
 
-def arguments(folder, backend, arguments_class=TrainingArguments, ds_extra=(), **settings):
+def arguments(folder, backend, arguments_class=TrainingArguments, ds_extra=(), gathers_weights=False, **settings):
     """`backend` is "plain" (one process with no group), "ddp", "fsdp2" or "zero0" to "zero3"."""
-    if backend == "plain":
+    if backend == "plain" and dist.is_initialized():
         dist.destroy_process_group()
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             del os.environ[name]
@@ -84,6 +84,8 @@ def arguments(folder, backend, arguments_class=TrainingArguments, ds_extra=(), *
     }
     if backend.startswith("zero"):
         defaults["deepspeed"] = deepspeed_config(int(backend[4]), **dict(ds_extra))
+    if backend == "zero3" and gathers_weights:
+        defaults["deepspeed"]["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if backend == "fsdp2":
         defaults |= {"fsdp": True, "fsdp_config": {"version": 2}}
     args = arguments_class(str(folder), **_as_this_release_spells(defaults | settings))
