@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from unified_ckpt.geometry import Box, Shape
+from unified_ckpt.geometry import Box, Shape, slabs
 
 # The slots of a name.
 WEIGHT = "weight"  # a parameter or buffer: the master, where there is one
@@ -20,6 +20,8 @@ COPY = "copy"  # one rank's block of a parameter whose replicas differ
 STATE = "state"  # a section of small state, as bytes
 
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
+
+_CAST_AT_ONCE = 1 << 22  # elements
 
 Role = Literal["parameter", "frozen", "buffer", "state"]
 Precision = Literal["exact", "bf16", "int8", "int4"]
@@ -62,6 +64,18 @@ class Fragment:
 
     def view(self, box: Box) -> torch.Tensor:
         return self.data if box == self.box else self.data[box.slices(self.box)]
+
+
+def cast_into(working: torch.Tensor, master: torch.Tensor) -> None:
+    """Set a training-precision copy from its master."""
+    if working.device == master.device:
+        working.copy_(master)
+        return
+    # torch would cast an offloaded master on the CPU, which is many times slower than moving it first.
+    whole = Box.whole(master.shape)
+    for box in slabs(whole.size, _CAST_AT_ONCE):
+        index = box.slices(whole)
+        working[index].copy_(master[index].to(working.device))
 
 
 @dataclass(frozen=True)

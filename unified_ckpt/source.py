@@ -173,6 +173,9 @@ class Adapter(Protocol):
     def check_between_steps(self) -> None:
         """Raise if gradients are half accumulated."""
 
+    def begin_save(self) -> None:
+        """Have the effects on the job that its stock save has. May use the job's collectives."""
+
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture: ...
 
     def hold_steps(self, wait: Callable[[], object]) -> list[Any]:

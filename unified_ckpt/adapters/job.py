@@ -117,6 +117,9 @@ class Job(ABC):
     def check_between_steps(self) -> None:
         check_whole(self.module)
 
+    def begin_save(self) -> None:  # noqa: B027
+        """As `Adapter.begin_save`."""
+
     @property
     def device(self) -> torch.device:
         return next((tensor.device for _, tensor in self.named if not tensor.is_cpu), torch.device("cpu"))
@@ -182,7 +185,12 @@ class Job(ABC):
         return catalog
 
     def frozen_names(self) -> list[str]:
-        return [name for name, info in self.describe().weights().items() if info.role == "frozen"]
+        """What `exclude_frozen_parameters` leaves out."""
+        frozen = [name for name, info in self.describe().weights().items() if info.role == "frozen"]
+        # GPTQ and AWQ layers keep their packed weights, and the scales of those, as buffers.
+        quantized = [module for module in self.module.modules() if "qweight" in module._buffers]
+        packed = [buffer for module in quantized for buffer in module.buffers(recurse=False) if id(buffer) in self.cuts]
+        return frozen + [name for buffer in packed for name in self.cuts[id(buffer)].names]
 
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture:
         check_whole(self.module)

@@ -8,6 +8,7 @@ import torch
 
 from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.geometry import Shape
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
@@ -58,3 +59,14 @@ def step_for(
 
 def state_dtype(optimizer: torch.optim.Optimizer, master: torch.Tensor) -> torch.dtype:
     return torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype
+
+
+def new_state(optimizer: Any, master: torch.Tensor, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Room for a tensor of state that is stored as it is."""
+    # The paged optimizers of bitsandbytes keep their moments in memory that the driver can move to the host.
+    if getattr(optimizer, "is_paged", False):
+        if shape == master.shape:
+            return optimizer.get_state_buffer(master, dtype=dtype)
+        if shape == (2, *master.shape):  # AdEMAMix's two averages
+            return optimizer._get_state_double_buffer(master, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=master.device)

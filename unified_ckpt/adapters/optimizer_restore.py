@@ -109,7 +109,8 @@ class OptimizerRestore:
             return plan
         values: dict[str, dict[str, Any]] = {}
         for name in names:
-            plan.moments |= {slot: Key(name, MOMENT + slot) for slot in self._moments.get(name, [])}
+            slots = [slot for slot in self._moments.get(name, []) if not optimizers.is_scratch(slot)]
+            plan.moments |= {slot: Key(name, MOMENT + slot) for slot in slots}
             for slot, value in self._scalars(name).items():
                 values.setdefault(slot, {})[name] = value
         for slot, by_name in values.items():
@@ -196,7 +197,7 @@ class OptimizerRestore:
                 shape, dtype = self.catalog.tensors[key][:2]
                 kept = old.get(slot)
                 fits = isinstance(kept, torch.Tensor) and (kept.shape, kept.dtype) == (shape, dtype)
-                state[slot] = kept if fits else torch.empty(shape, dtype=dtype, device=master.device)
+                state[slot] = kept if fits else kinds.new_state(flat_param.optimizer, master, shape, dtype)
                 yield Fragment(key, Box.whole(shape), state[slot].detach())
         flat_param.set_state(state)
 

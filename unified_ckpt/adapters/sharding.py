@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
+from unified_ckpt.conventions.optimizers import is_scratch
 from unified_ckpt.fragment import Fragment, Key
 from unified_ckpt.geometry import Box, Shape, flat_boxes
 
@@ -154,7 +155,8 @@ class FlatParameter:
 
     @property
     def state(self) -> dict[str, Any]:
-        return self.optimizer.state.get(self.master, {})
+        state = self.optimizer.state.get(self.master, {})
+        return {slot: value for slot, value in state.items() if not is_scratch(slot)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         if state:

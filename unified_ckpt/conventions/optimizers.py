@@ -47,6 +47,11 @@ def is_opaque(kind: str) -> bool:
     return bool(_OPAQUE_KINDS.search(kind))
 
 
+def is_scratch(slot: object) -> bool:
+    """DeepSpeed's `offload_states` leaves its host buffers among the state, and makes them anew if they are gone."""
+    return slot in ("exp_avg_offload_buffer", "exp_avg_sq_offload_buffer")
+
+
 def tolerates_rounding(kind: str) -> bool:
     """Others may take differences of their state, or keep weights in it. Imported state is judged by its names."""
     return not kind or bool(_ROUNDABLE_KINDS.fullmatch(kind))

@@ -58,12 +58,25 @@ def save_unified(
     **options: Any,
 ) -> Saved:
     """Save to `save_dir/tag`, which is `global_step<N>` by default. All ranks call."""
+    return _save(engine, False, save_dir, tag, client_state, save_latest, exclude_frozen_parameters, **options)
+
+
+def _save(
+    engine: Any,
+    as_of_last_step: bool,
+    save_dir: Location,
+    tag: object = None,
+    client_state: Any = None,
+    save_latest: bool = True,
+    exclude_frozen_parameters: bool = False,
+    **options: Any,
+) -> Saved:
     defaults = configured(engine) or Options()
     comm = rank_group_for(defaults, options)
     with comm.operation("save_unified"):
         chosen = defaults.updated(options, "save_unified()")
         refuse_trainer_options(chosen)
-        job = EngineJob(engine)
+        job = EngineJob(engine, as_of_last_step=as_of_last_step)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         target = Target(open_store(save_dir), name, move_latest=save_latest, pinned=not save_latest)
         states = {} if client_state is None else {"client_state": client_state}
@@ -115,7 +128,8 @@ def _save_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     if configured(engine) is None:
         check_whole(engine.module)
         return original(engine, *args, **kwargs)
-    save_unified(engine, *args, **kwargs)
+    # Stock saves in mid-accumulation too, as after an epoch with an odd number of batches.
+    _save(engine, True, *args, **kwargs)
     return True
 
 

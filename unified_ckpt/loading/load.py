@@ -10,7 +10,7 @@ import torch
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import MismatchError, ShapeMismatchError, listing, log, some
-from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key
+from unified_ckpt.fragment import ANY_FROZEN, STATE, WORKING, Catalog, Fragment, Key, cast_into
 from unified_ckpt.loading import reshard
 from unified_ckpt.planning import replicas
 from unified_ckpt.planning.catalogs import merge_catalogs
@@ -90,7 +90,7 @@ class PreparedLoad:
             wanted = replicas.redirected(comm.rank, wanted, source.catalog.tensors)
         reshard.fill(comm, source, wanted, comm.rank if self.match.same_ranks else None)
         for copy, master in casts:
-            copy.copy_(master)
+            cast_into(copy, master)
 
 
 def load(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> Loaded:
@@ -136,7 +136,8 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
         known_as = [saved.aliases.get(n, n) for n in (name, *other_names.get(name, []))]
         found = next((n for n in known_as if n in stored), None)
         if found is None:
-            if info.role == "frozen" and saved.omitted.intersection([*known_as, ANY_FROZEN]):
+            named = info.role != "parameter" and saved.omitted.intersection(known_as)
+            if named or (info.role == "frozen" and ANY_FROZEN in saved.omitted):
                 left_out.append(name)
             else:
                 fit.problems.append(f"{name}: in the model, not in the checkpoint")

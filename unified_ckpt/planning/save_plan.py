@@ -129,9 +129,10 @@ def _edited_copies(comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: l
 def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
     on_host = master.is_cpu and working.is_cpu
     whole = Box.whole(master.shape)
-    for box in slabs(whole.size, _COMPARED_AT_ONCE if on_host else _COMPARED_AT_ONCE << 6):
+    for box in slabs(whole.size, _COMPARED_AT_ONCE if on_host else _COMPARED_AT_ONCE << 4):
         live = working[box.slices(whole)].contiguous()
-        cast = master[box.slices(whole)].to(live.device, live.dtype).contiguous()
+        # In two steps, or torch would cast an offloaded master on the CPU.
+        cast = master[box.slices(whole)].to(live.device).to(live.dtype).contiguous()
         # Comparing bits treats NaN as itself, and NumPy does it several times faster than torch on a CPU.
         if on_host:
             word = np.uint8 if live.nbytes % 8 else np.uint64

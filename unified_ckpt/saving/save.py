@@ -89,6 +89,7 @@ def _plan(comm: RankGroup, adapter: Adapter, target: Target, options: Options, c
     comm.reduce({"tag": target.tag} | {name: getattr(options, name) for name in _AGREED}, _check_calls)
     adapter.check_between_steps()
     save_id = retention.open_save(comm, folder, among_tags=target.tag is not None)
+    adapter.begin_save()
     capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
     capture.states.update(contents.states)
     if contents.step is not None:

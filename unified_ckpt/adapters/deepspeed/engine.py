@@ -114,6 +114,9 @@ class EngineJob(Job):
                 f"A resume does not get the gradients of the micro batches since then. {advice}"
             )
 
+    def begin_save(self) -> None:
+        self.wrapper.begin_save()
+
     def small_state(self) -> dict[str, Any]:
         return progress.capture(self.engine)
 

@@ -50,7 +50,8 @@ REQUIRED_NAMES = [
         "0",
         _STAGE3,
         "fp16_groups fp32_partitioned_groups_flat sub_group_to_group_id optimizer_swapper loss_scaler offloaded_states "
-        "_swappable_optimizer_subgroup() checkpoint_event_prologue() checkpoint_event_epilogue()",
+        "_swappable_optimizer_subgroup() checkpoint_event_prologue() checkpoint_event_epilogue() "
+        "persistent_parameters",
     ),
     (
         "0",
@@ -99,7 +100,7 @@ def _ask(engine: Any, method: str, default: Any) -> Any:
 
 
 def unsupported(engine: Any) -> str | None:
-    """Features of earlier releases that keep state out of reach."""
+    """Features that keep state out of reach, and that only some releases have."""
     optimizer = type(engine.basic_optimizer)
     if _ask(engine, "amp_enabled", False):
         return "Apex AMP"
@@ -107,6 +108,9 @@ def unsupported(engine: Any) -> str | None:
         return optimizer.__name__
     if vars(engine).get("quantizer"):
         return "quantization during training (MoQ)"
+    # Its C++ side keeps gathered weights from an evaluation until the next step, and has no call that drops them.
+    if _ask(engine, "is_deepcompile_enabled", False) and engine.zero_optimization_partition_weights():
+        return "DeepCompile with ZeRO-3, which would go on computing with the weights from before a load"
     return None
 
 

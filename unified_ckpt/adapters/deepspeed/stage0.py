@@ -26,6 +26,9 @@ class Wrapper:
     def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         return iter(())
 
+    def begin_save(self) -> None:
+        """Have the effects on the engine that DeepSpeed's own save has. All ranks call."""
+
     def begin_load(self) -> None:
         """Drop gradients, and whatever copies of the weights would go stale."""
 

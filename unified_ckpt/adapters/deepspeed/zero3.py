@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from unified_ckpt.adapters.deepspeed import nvme, releases
 from unified_ckpt.adapters.deepspeed.stage0 import CutOf, WithMasters, Wrapper
@@ -52,6 +53,12 @@ class Stage3(WithMasters):
                     runs, master.numel(), w.communication_data_type
                 )
             yield flat_param
+
+    def begin_save(self) -> None:
+        # Scripts read these small parameters directly, also after `empty_partition_cache()` and a save.
+        if any(param.ds_status is ZeroParamStatus.NOT_AVAILABLE for param in self.wrapper.persistent_parameters):
+            self.wrapper.checkpoint_event_prologue()
+            self.wrapper.checkpoint_event_epilogue()
 
     def begin_load(self) -> None:
         super().begin_load()
