@@ -25,7 +25,7 @@ from tests.support.split_jobs import Grid, Hand, Job
 from tests.support.trainers import assert_same_run, fit, resumed_copy, run_trainer
 from unified_ckpt.format import rank_file, safetensors
 from unified_ckpt.manager.search import open_source
-from unified_ckpt.saving import snapshot
+from unified_ckpt.saving import pool, snapshot
 from unified_ckpt.storage import LocalStore
 
 
@@ -72,9 +72,9 @@ lazily = []
 def note_what_is_copied_lazily(monkeypatch):
     construct = snapshot.Snapshot.__init__
 
-    def noting(self, now, later, most_bytes):
+    def noting(self, now, later, *rest):
         lazily[:] = later
-        construct(self, now, later, most_bytes)
+        construct(self, now, later, *rest)
 
     monkeypatch.setattr(snapshot.Snapshot, "__init__", noting)
 
@@ -170,7 +170,7 @@ def test_state_on_nvme_is_copied_in_the_call(tmp_path):
 
 def test_a_state_larger_than_the_cap_streams_through_reused_buffers(tmp_path):
     def work():
-        snapshot.BUFFER_BYTES = 1 << 17
+        pool.BUFFER_BYTES = 1 << 17
         snapshot.CHUNK_BYTES = safetensors.CHUNK_BYTES = 1 << 16
         assert rank_file.block_bytes(300 * 301 * 4) <= 1 << 16
         model = nn.Sequential(nn.Linear(300, 301), nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last))
@@ -181,9 +181,9 @@ def test_a_state_larger_than_the_cap_streams_through_reused_buffers(tmp_path):
             sum(param.sin().sum() for param in model.parameters()).backward()
             optimizer.step()
 
-        buffers, take = set(), snapshot.Snapshot._buffer
-        snapshot.Snapshot._buffer = lambda self: (buffers.add(buffer := take(self)), buffer)[1]
-        unified_ckpt.saving.save.affordable_bytes = lambda ranks: 2 * snapshot.BUFFER_BYTES
+        buffers, take = set(), pool.StagingPool.borrow
+        pool.StagingPool.borrow = lambda self, pinned: (buffers.add(buffer := take(self, pinned=pinned)), buffer)[1]
+        pool.StagingPool.affordable_bytes = lambda self, ranks: 2 * pool.BUFFER_BYTES
         for _ in range(2):
             step()
             unified_ckpt.save(tmp_path / "blocking", model, optimizer)
@@ -323,7 +323,6 @@ def test_a_change_of_the_working_directory_does_not_move_the_save(tmp_path):
 
 def test_saves_in_and_out_of_inference_mode_share_their_buffers(tmp_path):
     def work():
-        snapshot._spare.clear()
         engine = make_engine(Layout(1, 2))
         train(engine, range(2))
         engine.save_unified(tmp_path / "blocking")
@@ -332,7 +331,7 @@ def test_saves_in_and_out_of_inference_mode_share_their_buffers(tmp_path):
                 engine.save_unified(tmp_path / str(inference), async_save=True).wait()
         with torch.inference_mode():
             # What a blocking save does with the small state of a job on a GPU.
-            taken = snapshot.Snapshot([], [("made here", torch.arange(3, dtype=torch.uint8))], 0)
+            taken = snapshot.Snapshot([], [("made here", torch.arange(3, dtype=torch.uint8))], 0, pool.StagingPool())
             taken.take()
             return bytes(next(taken.entries[0][1].chunks))
 

@@ -15,35 +15,42 @@ from unified_ckpt.source import Match
 
 
 def capture(device: torch.device, further: Sequence[torch.device]) -> dict[str, Any]:
+    """`device` is the one that the rank trains on, and `further` are its others, as under a `device_map`."""
     states = {"rng/python": random.getstate(), "rng/numpy": np.random.get_state(), "rng/cpu": torch.get_rng_state()}
     if device.type != "cpu":
         states[f"rng/{device.type}"] = torch.get_device_module(device).get_rng_state(device)
-    for number, other in enumerate(further, 1):
-        states[f"rng/{other.type}+{number}"] = torch.get_device_module(other).get_rng_state(other)
+    for name, other in _further_sections(further).items():
+        states[name] = torch.get_device_module(other).get_rng_state(other)
     return states
 
 
 def restore(match: Match, device: torch.device, further: Sequence[torch.device], stream: int) -> None:
     """Exact on the same ranks. On others, each `stream` gets generators of its own, seeded from the checkpoint.
 
+    Ranks that must draw alike, such as those of one tensor-parallel group, give the same `stream`.
     Generators that were equal on all ranks stay equal, since scripts rely on that to shuffle alike. The one of the
     training device never does, as it draws the dropout masks.
     """
     saved = {name: state for name, state in match.states.items() if name.startswith("rng/")}
     if not saved:
         return
-    for number, other in enumerate(further, 1):
-        if match.same_ranks and (state := saved.get(f"rng/{other.type}+{number}")) is not None:
-            _set(other.type, state, other)
+    for name, other in _further_sections(further).items():
+        if match.same_ranks and name in saved:
+            _set(other.type, saved[name], other)
+    # New seeds depend on these, so that two resumes from different steps do not draw the same numbers.
     history = b"".join(state.numpy().tobytes() for state in saved.values() if isinstance(state, torch.Tensor))
     history += repr(match.source.catalog.step).encode()
     for kind in dict.fromkeys(["python", "numpy", "cpu", device.type]):
         name = f"rng/{kind}"
-        shared = kind != device.type and Key(name, STATE) not in match.source.varies
-        if name in saved and (match.same_ranks or shared):
+        equal_on_all = kind != device.type and Key(name, STATE) not in match.source.varies
+        if name in saved and (match.same_ranks or equal_on_all):
             _set(kind, saved[name], device)
         else:
             _seed(kind, xxhash.xxh32_intdigest(history + f"{name} {stream}".encode()), device)
+
+
+def _further_sections(further: Sequence[torch.device]) -> dict[str, torch.device]:
+    return {f"rng/{device.type}+{number}": device for number, device in enumerate(further, 1)}
 
 
 def _set(kind: str, state: Any, device: torch.device) -> None:

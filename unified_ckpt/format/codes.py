@@ -13,7 +13,7 @@ import torch
 BLOCK = 64
 # Larger magnitudes are stored exactly. With roots of at least 1 / MOST, no square or quotient leaves float32's range.
 MOST = 2.0**60
-_STEP_SHIFT = 12
+_STEP_SHIFT = 12  # a record's 16-bit step counts in units of 2**12 of a float32's bits
 _OCTAVE = 1 << 23  # between the bits of a float32 and those of its double
 # The widest step between roots. It bounds how far a second moment is rounded down: to 4/9 and 8/9 of itself.
 _WIDEST = {4: _OCTAVE, 8: _OCTAVE // 8}
@@ -32,7 +32,17 @@ class Code(NamedTuple):
 
     @property
     def record_bytes(self) -> int:
-        return self.signed * (2 + BLOCK * self.bits // 8) + self.root * (4 + BLOCK * self.bits // 8)
+        return self._signed_bytes + self._root_bytes
+
+    @property
+    def _signed_bytes(self) -> int:
+        """A bfloat16 scale, and the codes."""
+        return 2 + BLOCK * self.bits // 8 if self.signed else 0
+
+    @property
+    def _root_bytes(self) -> int:
+        """The top level and the step in 16 bits each, and the codes."""
+        return 4 + BLOCK * self.bits // 8 if self.root else 0
 
     def encode(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Records from float32 blocks: one tensor of them, or the first and the second moment."""
@@ -47,16 +57,18 @@ class Code(NamedTuple):
         return torch.cat(parts, 1)
 
     def decode(self, records: torch.Tensor) -> list[torch.Tensor]:
+        """The float32 blocks that `encode` was given, as nearly as the records hold them."""
         if not self.root:
             return [_decode_signed(records, self.bits)]
-        split = self.signed * (2 + BLOCK * self.bits // 8)
-        roots = _decode_roots(records[:, split:], self.bits)
-        first = [_decode_signed(records[:, :split], self.bits).mul_(roots)] if self.signed else []
-        return [*first, roots.mul_(roots)]
+        roots = _decode_roots(records[:, self._signed_bytes :], self.bits)
+        if not self.signed:
+            return [roots.mul_(roots)]
+        first_moments = _decode_signed(records[:, : self._signed_bytes], self.bits).mul_(roots)
+        return [first_moments, roots.mul_(roots)]
 
 
 def _encode_signed(values: torch.Tensor, bits: int) -> list[torch.Tensor]:
-    zero = 1 << bits - 1
+    zero = 2 ** (bits - 1)  # the code of the value 0
     scale = (values.abs().amax(1, keepdim=True) / (zero - 1)).bfloat16()
     codes = (values / scale.float().clamp_min_(2.0**-126)).round_().clamp_(1 - zero, zero - 1).add_(zero)
     return [scale.view(torch.uint8), _pack(codes, bits)]
@@ -64,31 +76,38 @@ def _encode_signed(values: torch.Tensor, bits: int) -> list[torch.Tensor]:
 
 def _decode_signed(records: torch.Tensor, bits: int) -> torch.Tensor:
     scale = (_word(records, 0) << 16).view(torch.float32)
-    return _unpack(records[:, 2:], bits).float().sub_(1 << bits - 1).mul_(scale)
+    return _unpack(records[:, 2:], bits).float().sub_(2 ** (bits - 1)).mul_(scale)
 
 
 def _encode_roots(roots: torch.Tensor, bits: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Also returns each block's least level. The bits of a float32, read as an integer, stand in for its logarithm."""
-    last, used = (1 << bits) - 1, roots.sign()
+    top_code = 2**bits - 1
+    nonzero = roots.sign()  # the code 0 is kept for exact zeros
     logs = roots.clamp_min(1 / MOST).view(torch.int32)
     top = logs.view(torch.float32).amax(1, keepdim=True).bfloat16()
     top_log = top.float().view(torch.int32)
-    depths = (top_log - logs).float().mul_(used)
-    step = (depths.amax(1, keepdim=True) / ((last - 1) << _STEP_SHIFT)).ceil_().clamp_(1, _WIDEST[bits] >> _STEP_SHIFT)
-    codes = depths.div_(step * -(1 << _STEP_SHIFT)).round_().add_(last).clamp_(1, last).mul_(used)
-    floor = (top_log - step.int() * ((last - 1) << _STEP_SHIFT)).view(torch.float32)
+    depths = (top_log - logs).float().mul_(nonzero)
+
+    # The step spreads the codes from the block's top down to its deepest root, unless that makes it too wide.
+    depth_per_step = (top_code - 1) << _STEP_SHIFT
+    step = (depths.amax(1, keepdim=True) / depth_per_step).ceil_().clamp_(1, _WIDEST[bits] >> _STEP_SHIFT)
+    codes = depths.div_(step * -(1 << _STEP_SHIFT)).round_().add_(top_code).clamp_(1, top_code).mul_(nonzero)
+    floor = (top_log - step.int() * depth_per_step).view(torch.float32)
     return [top.view(torch.uint8), step.short().view(torch.uint8), _pack(codes, bits)], floor
 
 
 def _decode_roots(records: torch.Tensor, bits: int) -> torch.Tensor:
     codes = _unpack(records[:, 4:], bits).int()
-    used = codes.sign()
-    logs = codes.sub_((1 << bits) - 1).mul_(_word(records, 2) << _STEP_SHIFT).add_(_word(records, 0) << 16)
-    return logs.mul_(used).view(torch.float32)
+    nonzero = codes.sign()
+    top_log, step = _word(records, 0) << 16, _word(records, 2) << _STEP_SHIFT
+    logs = codes.sub_(2**bits - 1).mul_(step).add_(top_log)
+    return logs.mul_(nonzero).view(torch.float32)
 
 
 def _word(records: torch.Tensor, at: int) -> torch.Tensor:
-    return records[:, at : at + 1].int() | records[:, at + 1 : at + 2].int() << 8
+    """The little-endian 16-bit number at this byte of each record."""
+    low, high = records[:, at : at + 1].int(), records[:, at + 1 : at + 2].int()
+    return low | (high << 8)
 
 
 def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:

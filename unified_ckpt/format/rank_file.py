@@ -124,7 +124,7 @@ def _entries(path: str, file: RankFile, listed: dict, table: memoryview) -> dict
     del listed["__metadata__"], listed[_TABLE]
     entries, offset, place = {}, 0, 0
     for name, fields in listed.items():
-        shape, dtype = tuple(fields["shape"]), safetensors.DTYPES[fields["dtype"]]
+        shape, dtype = safetensors.shape_and_dtype(fields)
         if not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError(f"{name} has the shape {shape}")
         nbytes = math.prod(shape) * dtype.itemsize

@@ -19,6 +19,7 @@ from unified_ckpt.format.encoded import Encoded, members
 from unified_ckpt.format.manifest import LATEST
 from unified_ckpt.format.rank_file import entry_name, own_entry_name
 from unified_ckpt.format.safetensors import Computed
+from unified_ckpt.format.staging import is_accelerator
 from unified_ckpt.fragment import FIRST_MOMENT, MOMENT, Capture, Catalog, Key, Lossy
 from unified_ckpt.manager import retention
 from unified_ckpt.options import Options
@@ -26,13 +27,15 @@ from unified_ckpt.planning import lossy
 from unified_ckpt.planning.save_plan import SavePlan, plan_save
 from unified_ckpt.saving import background
 from unified_ckpt.saving.commit import Plan, Target, commit
-from unified_ckpt.saving.snapshot import Snapshot, affordable_bytes
+from unified_ckpt.saving.pool import StagingPool
+from unified_ckpt.saving.snapshot import Snapshot
 from unified_ckpt.source import Adapter
 
 __all__ = ["Contents", "Saved", "Target", "save"]
 
 Held = list[tuple[Key, str, torch.Tensor | Computed]]
 _AGREED = ("keep_last", "gather_optimizer", "async_save", "save_master_weights", "optimizer_precision")
+POOL = StagingPool()
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,12 @@ def save(comm: RankGroup, adapter: Adapter, target: Target, options: Options, co
         held = _to_write(plan.share, plan.encodings, comm.rank)
         if options.async_save:
             ranks_on_host = comm.all_gather(socket.gethostname()).count(socket.gethostname())
-            most_bytes = options.async_memory or affordable_bytes(ranks_on_host)
+            most_bytes = options.async_memory or POOL.affordable_bytes(ranks_on_host)
             return Saved(target.folder.location, _start(comm, adapter, plan, held, most_bytes))
         entries = [(name, tensor) for _, name, tensor in held]
-        if any(tensor.is_cuda for _, tensor in entries):
+        if any(is_accelerator(tensor.device) for _, tensor in entries):
             # The smallest snapshot is a double buffer between the device and the disk.
-            with closing(Snapshot([], entries, 0)) as snapshot:
+            with closing(Snapshot([], entries, 0, POOL)) as snapshot:
                 snapshot.take()
                 commit(comm, plan, snapshot.entries)
         else:
@@ -154,12 +157,12 @@ def _start(comm: RankGroup, adapter: Adapter, plan: Plan, held: Held, most_bytes
         steady = masters | {key for key in plan.share.held if key.slot.startswith(MOMENT)}
     now, later = ([(name, data) for key, name, data in held if (key in steady) == lazy] for lazy in (False, True))
     plan.target = replace(plan.target, root=plan.target.root.anchored())
-    snapshot, helpers = Snapshot(now, later, most_bytes), BackgroundRankGroup(comm.timeout)
+    snapshot, helpers = Snapshot(now, later, most_bytes, POOL), BackgroundRankGroup(comm.timeout)
 
     def work() -> None:
         with helpers.operation("a background save"), closing(snapshot), torch.no_grad():
             commit(helpers, plan, snapshot.entries)
 
-    pending = background.Pending(plan.target.folder.location, work, adapter.hold_steps(snapshot.copied.wait))
+    pending = background.Pending(plan.target.folder.location, work, adapter.hold_steps(snapshot.wait_until_copied))
     snapshot.take()
     return pending

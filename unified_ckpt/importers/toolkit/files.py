@@ -17,7 +17,7 @@ import torch
 from zlib_ng.zlib_ng import crc32  # several times faster than the standard library's
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
-from unified_ckpt.format.safetensors import DTYPES, MOST_HEADER_BYTES, as_bytes
+from unified_ckpt.format.safetensors import MOST_HEADER_BYTES, as_bytes, shape_and_dtype
 from unified_ckpt.importers.toolkit.lazy import Elements, Lazy
 from unified_ckpt.importers.toolkit.pickles import Unpickler
 from unified_ckpt.source import Progress
@@ -221,7 +221,8 @@ def read_safetensors(file: File) -> dict[str, Lazy]:
             if name != "__metadata__":
                 start, stop = entry["data_offsets"]
                 member = file.members[name] = Member(file, name, 8 + length + start, stop - start)
-                tensor = tensors[name] = Lazy.over(Storage(member, DTYPES[entry["dtype"]]), entry["shape"])
+                shape, dtype = shape_and_dtype(entry)
+                tensor = tensors[name] = Lazy.over(Storage(member, dtype), shape)
                 if min(start, *tensor.shape, 0) < 0 or tensor.numel * tensor.dtype.itemsize != member.size:
                     raise ValueError(f"{name} does not have the size that its shape gives")
                 if member.offset + member.size > file.size:

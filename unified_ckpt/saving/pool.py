@@ -1,0 +1,84 @@
+"""The host buffers and the side streams that a process keeps from one save to the next."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from unified_ckpt.format.staging import host_buffer
+from unified_ckpt.options import LEAST_ASYNC_MEMORY
+
+BUFFER_BYTES = LEAST_ASYNC_MEMORY // 2
+
+
+def buffers_in(nbytes: int) -> int:
+    return nbytes // BUFFER_BYTES
+
+
+class StagingPool:
+    """Lends buffers to snapshots. Touching fresh memory, and pinning it, costs several times the copy into it.
+
+    A pool lives as long as its process, and any thread may use it.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[torch.Tensor] = []
+        # Every pinned buffer, idle or lent. Freeing one calls the device's driver, which aborts a forked child such
+        # as a DataLoader worker. This reference keeps a child from freeing any.
+        self._pinned: set[torch.Tensor] = set()
+        self._streams: dict[torch.device, torch.Stream] = {}
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def borrow(self, *, pinned: bool) -> torch.Tensor:
+        """A buffer of BUFFER_BYTES, pinned at least if that is asked for."""
+        with suppress(IndexError):
+            buffer = self._idle.pop()
+            if buffer in self._pinned or not pinned:
+                return buffer
+        buffer = host_buffer(BUFFER_BYTES, pinned=pinned)
+        if pinned:
+            self._pinned.add(buffer)
+        return buffer
+
+    def give_back(self, buffers: Iterable[torch.Tensor]) -> None:
+        """No copy into these may still be under way."""
+        self._idle.extend(buffers)
+
+    def shrink_to(self, count: int) -> None:
+        """Keep at most this many idle buffers."""
+        with suppress(IndexError):
+            while len(self._idle) > count:
+                self._pinned.discard(self._idle.pop())
+
+    def stream(self, device: torch.device) -> torch.Stream:
+        """The stream that copies from this device.
+
+        torch hands out 32 streams in turn, so a new one for each save would in time be one that training uses.
+        """
+        if device not in self._streams:
+            self._streams[device] = torch.Stream(device)
+        return self._streams[device]
+
+    def affordable_bytes(self, ranks_on_host: int) -> int:
+        """This rank's part of half the free memory. What the pool already holds counts as free."""
+        return (_free_host_bytes() // ranks_on_host + len(self._idle) * BUFFER_BYTES) // 2
+
+    def _start_afresh(self) -> None:
+        # A child can use neither its parent's streams nor its pinned memory, which the driver does not map there.
+        self._idle, self._streams = [], {}
+
+
+def _free_host_bytes() -> int:
+    """Within the container's limit, if there is one."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
+        cgroup = Path("/sys/fs/cgroup")
+        counters = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        used = int((cgroup / "memory.current").read_text()) - int(counters.get("inactive_file", 0))
+        free = min(free, int((cgroup / "memory.max").read_text()) - used)
+    return free
