@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import math
+import os
 import re
 import signal
 import sys
@@ -34,8 +35,8 @@ _interrupted = threading.Event()
 app = typer.Typer(
     help="Inspect, verify, compare, export and convert checkpoints: unified, DeepSpeed, DCP, Transformers, "
     "Megatron-DeepSpeed and InternLM. No GPU or process group is needed.",
-    epilog="Exit codes: 0 done, 1 the checkpoints differ, 2 bad arguments, 3 not found, 4 damaged, "
-    "5 unsupported or mismatched, 6 storage error.",
+    epilog="Exit codes: 0 done, 1 the checkpoints differ or the selftest failed, 2 bad arguments, 3 not found, "
+    "4 damaged, 5 unsupported or mismatched, 6 storage error.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -149,7 +150,7 @@ def export(
     with _session(as_json) as (commands, bars):
         if optimizer is None and model is None:
             raise OptionError("Say what to write: --optimizer FILE, --model DIR, or both.")
-        cast, shard_bytes = _dtype(dtype), _size(max_shard_size)
+        cast, shard_bytes = _dtype(dtype), _size(max_shard_size, "--max-shard-size")
         source = _open(path, tag, config, facts, names or (None if model is None else "transformers"), "file")
         report: dict[str, Any] = {}
         # The optimizer file may be meant to lie in the model's folder, which must not exist before.
@@ -215,6 +216,29 @@ def convert(
     printing.show(
         report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"]
     )
+
+
+@app.command()
+def selftest(
+    folder: Annotated[str, typer.Option(metavar="DIR", help="Where your job will save: a path or a URL.")],
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of each of the three checkpoints.")] = "200MB",
+    timeout: Annotated[str, typer.Option(metavar="SECONDS", help="How long to wait for a rank or the disk.")] = "120",
+    node_local: Annotated[bool, typer.Option("--node-local", help="Each node has its own disk at DIR.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Prove saving, resuming and gathering on this cluster: torchrun ... -m unified_ckpt selftest --folder DIR"""
+    with _session(as_json) as (commands, _):
+        from unified_ckpt.selftest import supervisor
+
+        passed = supervisor.selftest(
+            folder,
+            checkpoint_bytes=_size(size, "--size"),
+            timeout=commands.Options().updated({"timeout": timeout}, "the flags").timeout,
+            node_local=node_local,
+            as_json=as_json,
+        )
+    # A normal exit would wait for any thread or worker that is stuck on a dead disk or device.
+    os._exit(0 if passed else DIFFERENT)
 
 
 def main() -> None:
@@ -285,9 +309,9 @@ def _dtype(text: str | None) -> str | None:
     return name
 
 
-def _size(text: str) -> int:
+def _size(text: str, flag: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
     if size < 1:
-        raise OptionError(f"Bad value {text!r} for --max-shard-size: expected a size such as 500MB or 2GiB.")
+        raise OptionError(f"Bad value {text!r} for {flag}: expected a size such as 500MB or 2GiB.")
     return size

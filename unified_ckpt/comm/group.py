@@ -65,8 +65,15 @@ class RankGroup:
         self._agreed: CheckpointError | None = None
         if self.size > 1:
             backends.check_backend()
-            self._root = dist.PrefixStore("unified_ckpt", dist.distributed_c10d._get_default_store())
+            self._root: dist.Store = dist.PrefixStore("unified_ckpt", dist.distributed_c10d._get_default_store())
             self._session: int | None = None
+
+    @classmethod
+    def on_store(cls, store: dist.Store, rank: int, size: int, timeout: float) -> RankGroup:
+        """For processes that share a store but no process group. They can send messages, and no tensors."""
+        group = cls(timeout, alone=True)
+        group.rank, group.size, group._root, group._session = rank, size, store, None
+        return group
 
     def bind(self, device: torch.device, groups: Sequence[dist.ProcessGroup]) -> None:
         """Say where a model trains and on which process groups, in place of the last one. Sends no message.
