@@ -17,6 +17,9 @@ import unified_ckpt
 
 ROOT = Path(__file__).resolve().parent.parent
 STOP, END = 4, 8
+# Each rank needs a GPU of its own.
+ON_GPUS = torch.cuda.device_count() >= 3
+RANKS = "GPUs" if ON_GPUS else "ranks"
 
 
 def train(ranks: int, folder: Path, *flags: str) -> None:
@@ -31,8 +34,7 @@ def train(ranks: int, folder: Path, *flags: str) -> None:
         f"--master_port={port}",
     ]
     script = ["examples/finetune.py", "examples/finetune.yaml", "--model=tiny", f"--max_steps={END}", *sys.argv[1:]]
-    # Each rank needs a GPU of its own.
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < 3 else {}
+    hidden = {} if ON_GPUS else {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *launch, *script, f"--output_dir={folder}", *flags]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | hidden, text=True, capture_output=True)
     if done.returncode:
@@ -48,11 +50,11 @@ def losses(folder: Path) -> dict[int, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, moved = Path(scratch, "unbroken"), Path(scratch, "moved")
-        print(f"Training {END} steps on 2 ranks.", flush=True)
+        print(f"Training {END} steps on 2 {RANKS}.", flush=True)
         train(2, unbroken)
-        print(f"Training again on 2 ranks, stopping after step {STOP}.", flush=True)
+        print(f"Training again on 2 {RANKS}, stopping after step {STOP}.", flush=True)
         train(2, moved, f"--stop_at={STOP}")
-        print("Resuming on 3 ranks, with the same config.", flush=True)
+        print(f"Resuming on 3 {RANKS}, with the same config.", flush=True)
         train(3, moved)
 
         expected, got = losses(unbroken), losses(moved)

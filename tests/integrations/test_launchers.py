@@ -4,40 +4,15 @@ import json
 import os
 import re
 import shutil
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import unified_ckpt
+from tests.support.launchers import ROOT, launcher, run
 from tests.support.trainers import deepspeed_config, saved_state
 
-ROOT = Path(__file__).parents[2]
-BIN = Path(sys.executable).parent
 pytestmark = pytest.mark.slow
-
-
-def launcher(name, ranks, module=False):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    where = ["--master_addr=127.0.0.1", f"--master_port={port}"]
-    accelerate = [f"--num_processes={ranks}", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
-    words = {
-        "torchrun": [f"--nproc_per_node={ranks}", *where],
-        "deepspeed": [f"--num_accelerators={ranks}", *where],
-        "accelerate": ["launch", *accelerate, "--use_deepspeed", "--deepspeed_config_file=zero.json"],
-    }[name]
-    return [BIN / name, *words, *["--module"] * module]
-
-
-def run(*command, cwd=ROOT, **variables):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), **variables}
-    done = subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
-    return done.stdout
 
 
 @pytest.mark.parametrize("sft, legs", [("0", [("deepspeed", 1, 4), ("accelerate", 3, 6)]), ("1", [("torchrun", 3, 6)])])
@@ -76,3 +51,15 @@ def test_the_lora_example(tmp_path):
     run(*launcher("torchrun", 2), "examples/lora_scores.py", "train", tmp_path)
     scores = re.findall(r"^score (\S+)", run(sys.executable, "examples/lora_scores.py", "score", tmp_path), re.M)
     assert len(set(scores)) > 1 and all(-1 <= float(score) <= 1 for score in scores)
+
+
+@pytest.mark.parametrize("name", ["torchrun", "deepspeed"])
+def test_the_launchers_stores_listen_on_loopback_alone(tmp_path, name):
+    (tmp_path / "listeners.py").write_text(
+        "import psutil, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "for process in (psutil.Process(), psutil.Process().parent()):\n"
+        "    print(*(f'listens on {c.laddr.ip}' for c in process.connections() if c.status == 'LISTEN'), sep='\\n')\n"
+    )
+    printed = run(*launcher(name, 1), tmp_path / "listeners.py")
+    assert set(re.findall(r"listens on (\S+)", printed)) == {"127.0.0.1"}

@@ -11,8 +11,8 @@ from tests.support.gpus import device
 from tests.support.oracle import torch_state
 
 
-def wrapped(backend, seed):
-    model = models.build(models.llama, seed).to(device())
+def wrapped(backend, seed, make_model=models.llama):
+    model = models.build(make_model, seed).to(device())
     if backend == "ddp":
         model = DistributedDataParallel(model)
     else:

@@ -16,6 +16,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.launchers import ROOT, SITE
+
 HERE = Path(__file__).parent
 ACTIVE = "STANDIN_LIBRARY" in os.environ
 # NCCL runs these as sends and receives, which connect pairs of ranks. All others share the group's rings and trees.
@@ -26,7 +28,7 @@ WITH_EVERY_PEER = {"alltoall", "alltoall_base"}
 
 def environment(devices=8):
     """The variables that put a new Python process, and those that it starts, on the stand-in."""
-    paths = [str(HERE / "site"), str(HERE.parents[2]), os.environ.get("PYTHONPATH")]
+    paths = [str(SITE), str(ROOT), os.environ.get("PYTHONPATH")]
     return {
         "STANDIN_LIBRARY": str(library()),
         "STANDIN_DEVICES": str(devices),
@@ -56,6 +58,19 @@ def library():
             subprocess.run([*command, *with_torch], check=True)
             partial.rename(built)
     return built
+
+
+def devices_with_a_context():
+    """On a GPU, each costs this process some hundreds of MiB."""
+    import torch
+
+    return [index for index in range(torch.cuda.device_count()) if torch.ops.standin.has_context(index)]
+
+
+def streams_made():
+    import torch
+
+    return torch.ops.standin.streams_made()
 
 
 class Collective(NamedTuple):
