@@ -103,7 +103,7 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
     with comm.operation("load"), torch.no_grad():
         comm.bind(adapter.device, adapter.process_groups())
         source.meet(adapter, request)
-        live, saved = merge_catalogs(comm, adapter.describe()), source.catalog
+        live, saved = merge_catalogs(comm, adapter.describe(), to_store=False), source.catalog
         same_ranks = (live.world_size, live.grid) == (saved.world_size, saved.grid)
         same_cuts = same_ranks and live.layout == saved.layout
         fit = fit_weights(live, saved)

@@ -12,7 +12,7 @@ from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.format import small_state
-from unified_ckpt.format.safetensors import DTYPE_NAMES, DTYPES
+from unified_ckpt.format.safetensors import DTYPE_NAMES
 from unified_ckpt.fragment import OPAQUE, STATE, Catalog, Key, OptimizerInfo, TensorInfo
 
 
@@ -23,19 +23,23 @@ def is_personal(key: Key, tensors: dict[Key, TensorInfo]) -> bool:
     )
 
 
-def merge_catalogs(comm: RankGroup, mine: Catalog) -> Catalog:
-    """All ranks' tensors in one catalog."""
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def merge_catalogs(comm: RankGroup, mine: Catalog, *, to_store: bool = True) -> Catalog:
+    """All ranks' tensors in one catalog. A job that loads may have frozen ones of any dtype, which were left out."""
     for key, info in mine.tensors.items():
-        if info.dtype not in DTYPE_NAMES:
+        if to_store and info.dtype not in DTYPE_NAMES:
             raise UnsupportedError(f"Cannot store {key}: safetensors has no {info.dtype}.")
     rows: tuple[list[Any], list[Any]] = ([], [])
     for key, (shape, dtype, role, training) in mine.tensors.items():
         rows[is_personal(key, mine.tensors)].append(
-            (*key, shape, DTYPE_NAMES[dtype], role, training and DTYPE_NAMES[training])
+            (*key, shape, _dtype_name(dtype), role, training and _dtype_name(training))
         )
     merged = Catalog(step=comm.broadcast(mine.step), world_size=comm.size, layout=mine.layout)
     for name, slot, shape, dtype, role, training in comm.union(rows[0]) + comm.union(rows[1]):
-        info = TensorInfo(shape, DTYPES[dtype], role, training and DTYPES[training])
+        info = TensorInfo(shape, getattr(torch, dtype), role, training and getattr(torch, training))
         known = merged.tensors.setdefault(Key(name, slot), info)
         if known[:2] != info[:2]:
             raise UnsupportedError(f"The ranks disagree on {name}: it is {known[:2]} on one and {info[:2]} on another.")
