@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import unified_ckpt
 from tests.support.engines import Layout, assert_continues, make_engine, resume_run, save_run, train
+from tests.support.faults import names_in
 from tests.support.ranks import error_of, run_ranks
 from unified_ckpt.options import Options, from_deepspeed_config
 
@@ -80,7 +81,7 @@ def test_wrong_calls_are_refused_on_every_rank_and_lose_nothing(tmp_path):
     assert first == second
     for words, (_, message) in first.items():
         assert words in message
-    assert sorted(path.name for path in folder.iterdir()) == ["global_step3", "latest"]
+    assert names_in(folder) == ["global_step3", "latest"]
     assert_continues(resume_run(Layout(2, 2), folder), unbroken, 0)
 
 

@@ -12,17 +12,27 @@ from unified_ckpt.adapters.splits import Split as Split
 from unified_ckpt.adapters.splits import declare_splits as declare_splits
 from unified_ckpt.checkpoint import Checkpoint
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import OptionError
 from unified_ckpt.exporters.optimizer_file import Keys
 from unified_ckpt.importers.translation import prepared
-from unified_ckpt.integrations.common import rank_group_for, refuse_trainer_options, resume
+from unified_ckpt.integrations.common import (
+    manager_for_path,
+    rank_group_for,
+    refuse_trainer_options,
+    resume,
+    saving_operation,
+    with_options,
+)
+from unified_ckpt.integrations.parts import Parts, contents_of
+from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.manager.search import open_source
-from unified_ckpt.options import DEFAULT_TIMEOUT, Options
+from unified_ckpt.options import DEFAULT_TIMEOUT, Options, parse_switch
 from unified_ckpt.saving import gather
-from unified_ckpt.saving import save as saving
-from unified_ckpt.saving.save import Contents, Saved, Target
+from unified_ckpt.saving.background import Saved as Saved
+from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Request
-from unified_ckpt.storage import Location, open_store
+from unified_ckpt.storage import Location
 
 
 def save(
@@ -35,22 +45,44 @@ def save(
     scaler: Any = None,
     step: int | None = None,
     exclude_frozen_parameters: bool = False,
+    parts: Parts | None = None,
+    pin: bool = False,
     **options: Any,
 ) -> Saved:
-    """Save a plain, DDP or FSDP2 model and its optimizer to the folder `path`. All ranks call."""
+    """Save a plain, DDP or FSDP2 model and its optimizer. All ranks call, between two optimizer steps.
+
+    Args:
+        path: The checkpoint's folder, or an s3://, gs:// or oss:// URL.
+        model: The model, with or without its wrapper.
+        optimizer: Leave it out to save weights alone.
+        client_state: Plain data of your own, which `load` returns.
+        scheduler: The learning-rate scheduler.
+        scaler: The `GradScaler`.
+        step: The number of steps trained. It orders checkpoints that no run relates.
+        exclude_frozen_parameters: Leave out the parameters that are not trained, such as the base of a LoRA model.
+        parts: Further things for the same commit, by name. Each is an engine, a module, a (module, optimizer) pair,
+            or an object with `state_dict()` and `load_state_dict()`.
+        pin: Retention neither deletes nor counts this save.
+        **options: Options such as `async_save`. `keep_last` counts the checkpoints beside `path`.
+
+    Returns:
+        The checkpoint's `path`, and a `wait()` for a background save.
+
+    Example:
+        >>> unified_ckpt.save(f"run/step-{step}", model, optimizer, step=step, keep_last=2)
+    """
     comm = rank_group_for(Options(), options)
-    with comm.operation("save"):
+    with saving_operation(comm, "save"):
         chosen = Options().updated(options, "save()")
         refuse_trainer_options(chosen)
         if step is not None and (not isinstance(step, int) or step < 0):
             raise OptionError(f"Bad value {step!r} for 'step': expected a whole number.")
         job = job_for(model, optimizer, scheduler, scaler)
-        store = open_store(path)
-        # Only a caller who asks for retention has said that the folder above is ours to look into.
-        target = Target(*store.parent()) if chosen.keep_last else Target(store)
-        states = {} if client_state is None else {"client_state": client_state}
-        omit = job.frozen_names() if exclude_frozen_parameters else ()
-        return saving.save(comm, job, target, chosen, Contents(states, omit=omit, step=step))
+        manager, target = manager_for_path(comm, path, RetentionPolicy(chosen.keep_last), parse_switch(pin, "pin"))
+        states = {} if client_state is None else {sections.CLIENT_STATE: client_state}
+        main = Contents(job, states, omit=job.frozen_names() if exclude_frozen_parameters else (), step=step)
+        further = contents_of(comm, parts, exclude_frozen=exclude_frozen_parameters)
+        return manager.save(target, {None: main, **further}, chosen)
 
 
 def load(
@@ -60,17 +92,39 @@ def load(
     *,
     scheduler: Any = None,
     scaler: Any = None,
+    parts: Parts | None = None,
     load_optimizer_states: bool = True,
     strict: bool = True,
     **options: Any,
 ) -> tuple[str, Any]:
-    """Load the checkpoint at `path`, or the latest under it, in place. Returns its path and the client state."""
+    """Load a checkpoint into a model and its optimizer in place, whatever layout saved it. All ranks call.
+
+    Args:
+        path: A checkpoint's folder or URL. Given the folder above, the newest whole checkpoint in it is taken.
+        model: The model, already wrapped as it will train.
+        optimizer: Leave it out to load weights alone.
+        scheduler: The learning-rate scheduler.
+        scaler: The `GradScaler`.
+        parts: Further things to load, under the names that they were saved with.
+        load_optimizer_states: If false, the optimizer and the random generators stay as they are.
+        strict: If false, tensors and parts that do not fit are left as they are, with a warning.
+        **options: Options such as `optimizer_settings`, `rank_state` and `timeout`.
+
+    Returns:
+        The checkpoint's path, and the client state.
+
+    Raises:
+        CheckpointNotFoundError: No save was ever committed there.
+
+    Example:
+        >>> path, client_state = unified_ckpt.load("run", model, optimizer, scheduler=scheduler)
+    """
     comm = rank_group_for(Options(), options)
     with comm.operation("load"):
-        Options().updated(options, "load()")
+        chosen = Options().updated(options, "load()")
         resuming = load_optimizer_states and job_for(model, optimizer).param_groups() is not None
-        request = Request(optimizer=load_optimizer_states, rng=resuming, strict=strict)
-        loaded = resume(comm, lambda: job_for(model, optimizer, scheduler, scaler), path, None, request)
+        request = with_options(Request(optimizer=load_optimizer_states, rng=resuming, strict=strict), chosen)
+        loaded = resume(comm, lambda: job_for(model, optimizer, scheduler, scaler), parts, path, None, request)
     return loaded.path, loaded.client_state
 
 
@@ -85,8 +139,19 @@ def gather_optimizer(
 ) -> str:
     """Write the whole optimizer state of an engine, or of a model and its optimizer, to one file. All ranks call.
 
-    `keys="index"` gives torch's integer keys, `masters=True` adds the fp32 weights, and a name that ends in
-    `.safetensors` gives that format.
+    Args:
+        file: The file's path or URL. A name that ends in `.safetensors` gives that format, and any other torch's.
+        model: An engine, or a model.
+        optimizer: The model's optimizer. An engine brings its own.
+        keys: "name" for the parameters' names, or "index" for the numbers that `optimizer.load_state_dict` takes.
+        masters: Add the fp32 weights.
+        timeout: Seconds to wait for another rank.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> unified_ckpt.gather_optimizer("optimizer.pt", engine)
     """
     comm = RankGroup(Options().updated({"timeout": timeout}, "gather_optimizer()").timeout)
     with comm.operation("gather_optimizer"):
@@ -96,8 +161,16 @@ def gather_optimizer(
 def open(
     path: Location, tag: str | None = None, *, names: str | None = None, facts: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """Any checkpoint that can be read, lazily and with no process group.
+    """Open any checkpoint that can be read, ours or another program's, lazily and with no process group.
 
-    For Megatron-DeepSpeed and InternLM, `names` may be "transformers", and `facts` gives what the files lack.
+    Args:
+        path: A checkpoint's folder or URL, or a run's for the newest checkpoint in it.
+        tag: The checkpoint's name in the run's folder.
+        names: For Megatron-DeepSpeed and InternLM, "transformers" gives the tensors that library's names.
+        facts: For those two, what their files do not record, such as the number of attention heads.
+
+    Example:
+        >>> checkpoint = unified_ckpt.open("run")
+        >>> checkpoint.weights["lm_head.weight"], checkpoint.parts["critic"].step
     """
     return Checkpoint(prepared(open_source(path, tag, facts), names))

@@ -39,7 +39,21 @@ class _Lazy(Mapping[str, T]):
 
 
 class Checkpoint:
-    """What `unified_ckpt.open` returns. A tensor is read each time that it is looked up."""
+    """What `unified_ckpt.open` returns. A tensor is read each time that it is looked up.
+
+    Attributes:
+        path: The checkpoint's folder or URL.
+        format: "unified", or the name of the other program's format.
+        step: The number of steps trained, or None if the checkpoint does not say.
+        world_size: The number of ranks that saved it.
+        aliases: For each tied weight, the name that it is stored under.
+        lossy: The options that made the save lose precision. Empty for an exact checkpoint.
+        parts: The further models that were saved with this one, each as a `Checkpoint`.
+
+    Example:
+        >>> checkpoint = unified_ckpt.open("run/global_step500")
+        >>> checkpoint.optimizer_state["lm_head.weight"]["exp_avg"].norm()
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -48,11 +62,14 @@ class Checkpoint:
         self.step = source.catalog.step
         self.world_size = source.catalog.world_size
         self.aliases: Mapping[str, str] = source.catalog.aliases
-        # Empty for an exact checkpoint.
         self.lossy: Mapping[str, Any] = source.catalog.lossy.options()
+        self.parts: Mapping[str, Checkpoint] = {name: Checkpoint(part) for name, part in source.parts.items()}
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path!r}: {self.format}, step {self.step}, {len(self.weights)} weights>"
+        parts = f", parts {list(self.parts)}" if self.parts else ""
+        return (
+            f"<Checkpoint {self._source.label!r}: {self.format}, step {self.step}, {len(self.weights)} weights{parts}>"
+        )
 
     @cached_property
     def weights(self) -> Mapping[str, torch.Tensor]:
@@ -85,5 +102,5 @@ class Checkpoint:
         return self._source.states().get("client_state", {})
 
     def verify(self) -> None:
-        """Check every stored byte."""
+        """Check every stored byte, of all parts too. Raises `CorruptCheckpointError`."""
         self._source.verify()

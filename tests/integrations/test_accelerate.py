@@ -104,15 +104,6 @@ def test_a_schedule_that_counts_batches_keeps_its_position_and_accumulation_star
     assert run_ranks(1, work, True)[0] == (7, [False, False, False, True])
 
 
-def test_one_optimizer_over_two_models_is_refused_when_it_is_prepared():
-    def work():
-        first, second = models.Odd(), models.Odd()
-        optimizer = adamw([*first.parameters(), *second.parameters()])
-        return error_of(Accelerator(cpu=True, unified_checkpoint=True).prepare, first, second, optimizer)[1]
-
-    assert "several prepared models" in run_ranks(1, work)[0]
-
-
 def test_automatic_names_retention_a_second_model_and_the_environment_switch(tmp_path):
     def work(resume):
         os.environ["UNIFIED_CHECKPOINT"] = "1"

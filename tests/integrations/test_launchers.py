@@ -1,7 +1,6 @@
 """Whole programs under the real launchers: unmodified scripts, and the examples."""
 
 import json
-import os
 import re
 import shutil
 import sys
@@ -9,6 +8,7 @@ import sys
 import pytest
 
 import unified_ckpt
+from tests.support.faults import names_in
 from tests.support.launchers import ROOT, launcher, run
 from tests.support.trainers import deepspeed_config, saved_state
 
@@ -44,7 +44,7 @@ def test_the_engine_example(tmp_path):
     assert "step 10:" in run(*launcher("torchrun", 2), "examples/engine_loop.py", tmp_path)
     printed = run(*launcher("torchrun", 1), "examples/engine_loop.py", tmp_path)
     assert "step 1:" not in printed and float(re.search(r"step 11: loss (\S+)", printed)[1]) < 4.5
-    assert sorted(os.listdir(tmp_path)) == ["global_step15", "global_step20", "latest"]
+    assert names_in(tmp_path) == ["global_step15", "global_step20", "latest"]
 
 
 def test_the_lora_example(tmp_path):

@@ -14,6 +14,7 @@ from tests.support.faults import (
     data_file,
     files_under,
     flip,
+    names_in,
     on_nodes,
     restore,
     resumed_step,
@@ -46,7 +47,7 @@ def states(saved, tmp_path):
 def test_each_node_keeps_its_own_ranks_files_and_applies_retention(saved):
     for node, files in {"a": ["rank-00000", "rank-00001"], "b": ["rank-00002"]}.items():
         run = saved[0] / node / "run"
-        assert sorted(os.listdir(run)) == ["global_step2", "global_step3", "latest"]
+        assert names_in(run) == ["global_step2", "global_step3", "latest"]
         assert sorted(path.stem for path in run.glob("global_step3/unified-*/*")) == files
         assert (run / "global_step3" / MANIFEST).exists()
 

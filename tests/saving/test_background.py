@@ -18,7 +18,7 @@ from tests.adapters import test_nvme
 from tests.integrations import test_accelerate
 from tests.support import models, split_models
 from tests.support.engines import OFFLOAD, Layout, adamw, make_engine, train
-from tests.support.faults import on_nodes
+from tests.support.faults import names_in, on_nodes
 from tests.support.plain import train_plain, wrapped
 from tests.support.ranks import error_of, run_ranks
 from tests.support.split_jobs import Grid, Hand, Job
@@ -254,7 +254,7 @@ def test_trainer_saves_in_the_background_on_separate_disks(tmp_path):
         return fit("run", "zero3", max_steps=7, **settings)
 
     record = on_nodes(tmp_path, "ab", work)[0]
-    assert sorted(os.listdir(tmp_path / "a/run")) == ["checkpoint-6", "checkpoint-7"]
+    assert names_in(tmp_path / "a/run") == ["checkpoint-6", "checkpoint-7"]
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "a/run/checkpoint-6")
     assert all(torch.equal(param, record.states[6][f"live/{name}"]) for name, param in model.named_parameters())
 

@@ -15,9 +15,11 @@ import unified_ckpt
 from tests.support.engines import Layout, make_engine
 from tests.support.faults import (
     MANIFEST,
+    MARKER,
     advance,
     everyones,
     files_under,
+    names_in,
     no_space,
     on_first_rank,
     restore,
@@ -129,7 +131,8 @@ def test_files_and_folders_are_synced_before_anything_depends_on_them(tmp_path):
             unsynced.add(path if name == "pwrite" else os.path.dirname(path))
         if name == "fsync":
             unsynced.discard(path)
-    assert published == ["rank-00000.safetensors", "copies.json", "optimizer.pt", MANIFEST, "latest"] * 2
+    one_save = ["writing-0.json", "rank-00000.safetensors", "copies.json", "committing-0.json", "optimizer.pt"]
+    assert published == [*one_save, MANIFEST, MARKER, "latest"] * 2 + ["dead"]
 
 
 def test_a_disk_that_takes_no_more_is_one_error_and_gets_its_space_back(tmp_path):
@@ -168,7 +171,7 @@ def test_a_read_only_folder_is_one_error_and_still_loads():
     with tempfile.TemporaryDirectory() as folder:
         first, second = run_ranks(2, work, Path(folder))
     assert first == second
-    assert all(issubclass(kind, StorageError) and "Permission denied" in message for kind, message in first)
+    assert all(issubclass(kind, StorageError) and "Permission denied" in message for kind, message in first), first
 
 
 def test_a_folder_that_cannot_be_listed_stops_neither_retention_nor_a_resume(tmp_path):
@@ -186,7 +189,7 @@ def test_a_folder_that_cannot_be_listed_stops_neither_retention_nor_a_resume(tmp
             return resumed_step(engine, tmp_path, states), warnings
 
     assert run_ranks(1, work) == [(2, [])]
-    assert sorted(os.listdir(tmp_path)) == ["global_step2", "lost+found"]
+    assert names_in(tmp_path) == ["global_step2", "lost+found"]
     assert unified_ckpt.open(tmp_path).step == 2
 
 

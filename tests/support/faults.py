@@ -15,6 +15,7 @@ from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import run_ranks
 
 MANIFEST = "unified_manifest.json"
+MARKER = "_unified_run.json"
 
 
 def scheduled_engine(layout, seed):
@@ -77,8 +78,14 @@ def on_nodes(folder, nodes, work, *args, **options):
     return run_ranks(len(nodes), on_node, **options)
 
 
+def names_in(run):
+    """What a run's folder holds beside its marker."""
+    return sorted(set(os.listdir(run)) - {MARKER})
+
+
 def files_under(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != MARKER)
+    return sorted(str(path.relative_to(folder)) for path in files)
 
 
 def data_file(folder, rank):

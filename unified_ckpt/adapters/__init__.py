@@ -20,8 +20,12 @@ def job_for(model: torch.nn.Module, optimizer: Any = None, scheduler: Any = None
     """The adapter for a model in any wrapper. An engine brings its own optimizer and loss scale."""
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"Expected a model or a DeepSpeed engine, got a {type(model).__name__}.")
-    if not is_engine(model):
-        return TorchJob(model, optimizer, scheduler, scaler)
-    from unified_ckpt.adapters.deepspeed import EngineJob
+    if is_engine(model):
+        from unified_ckpt.adapters.deepspeed import EngineJob
 
-    return EngineJob(model, scheduler)
+        return EngineJob(model, scheduler)
+    if any(getattr(param, "ds_tensor", None) is not None for param in model.parameters()):
+        from unified_ckpt.adapters.deepspeed.partitioned import PartitionedJob
+
+        return PartitionedJob(model, optimizer, scheduler, scaler)
+    return TorchJob(model, optimizer, scheduler, scaler)

@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 import os
-import secrets
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.scheduler import AcceleratedScheduler
 
-from unified_ckpt.adapters import is_engine, job_for
-from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import CorruptCheckpointError, JobStateError, MismatchError, OptionError, UnsupportedError
+from unified_ckpt.conventions import sections
+from unified_ckpt.errors import JobStateError, MismatchError, OptionError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.integrations import accelerated_schedule
-from unified_ckpt.integrations.common import check_at_start, managed, refuse_trainer_options, request_for
+from unified_ckpt.integrations.common import (
+    check_at_start,
+    managed,
+    manager_for_path,
+    refuse_trainer_options,
+    request_for,
+    saving_operation,
+    with_options,
+)
+from unified_ckpt.integrations.parts import contents_of, load_all
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.loading.load import load
-from unified_ckpt.manager import retention
-from unified_ckpt.manager.search import Locator
+from unified_ckpt.integrations.prepared_models import prepared
+from unified_ckpt.manager.managed_save import Target
+from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.naming import ACCELERATE
+from unified_ckpt.manager.registry import settle
+from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
-from unified_ckpt.saving import background
-from unified_ckpt.saving.save import Contents, Target, save
+from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Match, Request, Source
-from unified_ckpt.storage import Store, open_store
+from unified_ckpt.storage import open_store
 
+# The section in which each model records how its scheduler is stepped.
+_SCHEDULE = "part"
 REQUIRED_NAMES = [
     (
         "0",
@@ -48,15 +57,6 @@ def install(patches: Patches) -> None:
     patches.wrap(Accelerator, "load_state", _load_state)
 
 
-@dataclass
-class _Trained:
-    """A prepared model with its optimizer and scheduler. The first is saved in the folder, the others below it."""
-
-    job: Job
-    # How often the scheduler is stepped for each step of the optimizer: once a process, as a rule.
-    ticks: int
-
-
 def _options(accelerator: Any) -> Options | None:
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     configured = from_deepspeed_config(plugin.deepspeed_config if plugin else {})
@@ -71,157 +71,118 @@ def _construct(original: Original, accelerator: Any, *args: Any, unified_checkpo
 
 def _prepare(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     known = len(accelerator._optimizers)
-    prepared = original(accelerator, *args, **kwargs)
+    result = original(accelerator, *args, **kwargs)
     trains = len(accelerator._optimizers) > known and accelerator._models and not managed.get()
     if trains and (options := _options(accelerator)):
         comm = RankGroup(options.timeout)
         with comm.operation("Accelerator.prepare"):
             refuse_trainer_options(options)
-            for part in _parts(accelerator, complete=False):
-                check_at_start(comm, part.job, options, part.job.frozen_names(), {})
-    return prepared
-
-
-def _parts(accelerator: Any, complete: bool = True) -> list[_Trained]:
-    parts = []
-    used: set[int] = set()
-    for model in accelerator._models:
-        params = set(map(id, model.parameters()))
-        optimizers = [
-            optimizer
-            for optimizer in accelerator._optimizers
-            if (optimizer.optimizer is model.optimizer if is_engine(model) else _steps_any(optimizer, params))
-        ]
-        schedulers = [s for s in accelerator._schedulers if any(_drives(s, o) for o in optimizers)]
-        if optimizers[1:] or schedulers[1:]:
-            raise UnsupportedError("Unified checkpoints take one optimizer and one scheduler for each prepared model.")
-        if used.intersection(map(id, optimizers)):
-            raise UnsupportedError("One optimizer steps several prepared models. Prepare them as one torch.nn.Module.")
-        used.update(map(id, optimizers + schedulers))
-        optimizer, scheduler = (found[0] if found else None for found in (optimizers, schedulers))
-        repeats = any(
-            type(s) is AcceleratedScheduler and s.step_with_optimizer and not s.split_batches for s in schedulers
-        )
-        ticks = accelerator.num_processes if repeats else 1
-        parts.append(_Trained(job_for(model, optimizer, scheduler, accelerator.scaler), ticks))
-    strays = [x for x in accelerator._optimizers + accelerator._schedulers if id(x) not in used]
-    if complete and (strays or not parts):
-        raise UnsupportedError("Each prepared optimizer and scheduler must belong to a prepared model.")
-    return parts
-
-
-def _steps_any(optimizer: Any, params: set[int]) -> bool:
-    return any(id(param) in params for group in optimizer.param_groups for param in group["params"])
-
-
-def _drives(scheduler: Any, optimizer: Any) -> bool:
-    driven = getattr(scheduler.scheduler, "optimizer", None)
-    return getattr(driven, "param_groups", None) is optimizer.param_groups
+            for model in prepared(accelerator)[0].values():
+                check_at_start(comm, model.job, options, model.job.frozen_names(), {})
+            if accelerator.project_configuration.automatic_checkpoint_naming and accelerator.project_dir:
+                _numbered_run(accelerator, comm, options).check_folder()
+    return result
 
 
 def _stateful_loaders(accelerator: Any) -> list[Any]:
     return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
 
 
+def _numbered_run(accelerator: Any, comm: RankGroup, options: Options) -> CheckpointManager:
+    keep = accelerator.project_configuration.total_limit or options.keep_last
+    root = open_store(os.path.join(accelerator.project_dir, "checkpoints"))
+    return CheckpointManager(comm, root, ACCELERATE, RetentionPolicy(keep, whole_folders=True, model_folders=True))
+
+
+def _next_numbered(manager: CheckpointManager, project: Any) -> Target:
+    """A run that has gone back to an earlier checkpoint goes on after those that it has left."""
+    while MANIFEST in manager.locator.entries(folder := manager.root.child(f"checkpoint_{project.iteration}")):
+        if not manager.has_resumed():
+            raise OptionError(f"{folder.location} exists. Resume with load_state, or set a later iteration.")
+        project.iteration += 1
+    return Target(f"checkpoint_{project.iteration}")
+
+
 def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if (options := _options(accelerator)) is None:
         return original(accelerator, output_dir, *args, **kwargs)
     comm, project = RankGroup(options.timeout), accelerator.project_configuration
-    with comm.operation("save_state"):
+    with saving_operation(comm, "save_state"):
         if not accelerator.sync_gradients:
             raise JobStateError(
                 "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
             )
-        target = _target(accelerator, comm, output_dir, options)
+        settle()
         if project.automatic_checkpoint_naming:
-            options = options.updated({"keep_last": project.total_limit or options.keep_last})
-        parts = _parts(accelerator)
-        if options.keep_last and parts[1:]:
-            root = target.root.anchored()
-            target.then = lambda comm, disk_leader: _remove_further_models(root, len(parts)) if disk_leader else None
-        background.settle()
+            manager = _numbered_run(accelerator, comm, options)
+            target = _next_numbered(manager, project)
+        else:
+            manager, target = manager_for_path(comm, output_dir, RetentionPolicy(options.keep_last, model_folders=True))
+        folder = target.folder_in(manager.root).location
         for hook in accelerator._save_model_state_pre_hook.values():
-            os.makedirs(target.folder.location, exist_ok=True)
-            hook(accelerator._models, [{} for _ in parts], target.folder.location)
-        token = comm.broadcast(secrets.token_hex(8))
-        shared = {
-            "accelerate": {"iteration": project.iteration + 1, "models": len(parts)},
-            "registered": [thing.state_dict() for thing in accelerator._custom_objects],
-            "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
-        }
-        # The first model goes last, since its manifest commits the whole.
-        for number, part in reversed(list(enumerate(parts))):
-            schedule = accelerated_schedule.record(part.job.scheduler, part.ticks, _global_batch(accelerator))
-            states = {"part": {"token": token, **schedule}}
-            omit = part.job.frozen_names() if kwargs.get("exclude_frozen_parameters") else ()
-            place = Target(target.folder.child(f"model_{number}")) if number else target
-            save(comm, part.job, place, options, Contents(states if number else states | shared, omit=omit))
+            os.makedirs(folder, exist_ok=True)
+            hook(accelerator._models, [{} for _ in accelerator._models], folder)
+        manager.save(target, _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters"))), options)
     project.iteration += 1
-    return target.folder.location
+    return folder
 
 
-def _remove_further_models(root: Store, count: int) -> None:
-    """Retention has removed the first model of each expired checkpoint, and leaves folders that hold more."""
-    further = {f"model_{number}" for number in range(1, count)}
-    with retention.best_effort():
-        for folder in map(root.child, root.entries()):
-            if folder.entries().keys() == further and not folder.is_link():
-                for name in further:
-                    retention.remove_save(folder.child(name))
-                folder.tidy()
-
-
-def _target(accelerator: Any, comm: RankGroup, output_dir: Any, options: Options) -> Target:
-    if not accelerator.project_configuration.automatic_checkpoint_naming:
-        store = open_store(output_dir)
-        return Target(*store.parent()) if options.keep_last else Target(store)
-    locator = Locator(comm, os.path.join(accelerator.project_dir, "checkpoints"))
-    target = Target(locator.root, f"checkpoint_{accelerator.save_iteration}")
-    if MANIFEST in locator.entries(target.folder):
-        raise OptionError(f"{target.folder.location} exists. Resume with load_state, or set a later iteration.")
-    return target
+def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool) -> dict[str | None, Contents]:
+    trained, schedulers = prepared(accelerator)
+    shared = {
+        sections.ACCELERATE: {"iteration": accelerator.save_iteration + 1, "models": len(accelerator._models)},
+        "registered": [thing.state_dict() for thing in accelerator._custom_objects],
+        "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
+    }
+    models: dict[str | None, Contents] = {}
+    for name, model in trained.items():
+        schedule = accelerated_schedule.record(model.job.scheduler, model.ticks, _global_batch(accelerator))
+        states = {_SCHEDULE: schedule, **(shared if name is None else {})}
+        models[name] = Contents(model.job, states, omit=model.job.frozen_names() if exclude_frozen else ())
+    return models | contents_of(comm, schedulers)
 
 
 def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    location = input_dir
-    if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
-        location = os.path.join(accelerator.project_dir, "checkpoints")
-    comm = RankGroup((_options(accelerator) or Options()).timeout)
+    if input_dir is None and not accelerator.project_configuration.automatic_checkpoint_naming:
+        return original(accelerator, input_dir, *args, **kwargs)
+    options = _options(accelerator) or Options()
+    comm = RankGroup(options.timeout)
     with comm.operation("load_state"):
-        if location is not None and (locator := Locator(comm, location)).holds_unified(None):
+        if input_dir is None:
+            manager = _numbered_run(accelerator, comm, options)
+        else:
+            manager = CheckpointManager(comm, open_store(input_dir))
+        if manager.locator.holds_unified(None):
             strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
             optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
-            request = request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict)
-            return locator.use_first(None, lambda source: _load_all(accelerator, comm, source, request))
+            request = with_options(
+                request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict), options
+            )
+            return manager.resume(None, lambda source: _load(accelerator, comm, source, request))
+        if manager.locator.finds_nothing(None):
+            manager.note_nothing_found(None)
     return original(accelerator, input_dir, *args, **kwargs)
 
 
-def _load_all(accelerator: Any, comm: RankGroup, source: Source, request: Request) -> None:
-    parts, states = _parts(accelerator), source.states()
-    saved = states.get("accelerate", {"models": 1})
-    counts = (saved["models"], len(states.get("registered", [])))
-    if counts != (len(parts), len(accelerator._custom_objects)):
-        raise MismatchError(
-            f"{source.path} holds {counts[0]} models and {counts[1]} registered objects. "
-            f"This accelerator has {len(parts)} and {len(accelerator._custom_objects)}."
-        )
-    sources = [source, *(Locator(comm, f"{source.path}/model_{n}").newest() for n in range(1, len(parts)))]
-    for other in sources[1:]:
-        if other.states()["part"]["token"] != states["part"]["token"]:
-            raise CorruptCheckpointError(f"{other.path} is from another save than {source.path}.")
+def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -> None:
+    saved, registered = len(source.states().get("registered", [])), len(accelerator._custom_objects)
+    if saved != registered:
+        raise MismatchError(f"{source.path} holds {saved} registered objects. This accelerator has {registered}.")
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(list(accelerator._models), source.path)
-    for part, stored in reversed(list(zip(parts, sources))):
-        match = load(comm, part.job, stored, request).match
-        if request.scheduler and part.job.scheduler is not None:
-            then, batch = match.states.get("part", {}), _global_batch(accelerator)
-            if warning := accelerated_schedule.carry_on(part.job.scheduler, part.ticks, batch, then):
+    trained, schedulers = prepared(accelerator)
+    parts = {name: model.job for name, model in trained.items() if name is not None}
+    loaded = load_all(comm, trained[None].job, parts | (schedulers if request.scheduler else {}), source, request)
+    for name, model in trained.items():
+        if name in loaded and request.scheduler and model.job.scheduler is not None:
+            then, batch = loaded[name].match.states.get(_SCHEDULE, {}), _global_batch(accelerator)
+            if warning := accelerated_schedule.carry_on(model.job.scheduler, model.ticks, batch, then):
                 comm.warn(warning)
-    _restore_the_rest(accelerator, comm, match)
+    _restore_the_rest(accelerator, comm, loaded[None].match)
 
 
 def _restore_the_rest(accelerator: Any, comm: RankGroup, match: Match) -> None:
-    saved = match.states.get("accelerate", {})
+    saved = match.states.get(sections.ACCELERATE, {})
     accelerator.step = 0  # a save is between optimizer steps, and accumulation may have changed
     accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
     for thing, state in zip(accelerator._custom_objects, match.states.get("registered", [])):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +14,17 @@ from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import OptionError
 from unified_ckpt.fragment import Catalog
-from unified_ckpt.loading.load import Loaded, load
-from unified_ckpt.manager.search import Locator
+from unified_ckpt.integrations.parts import Parts, load_all
+from unified_ckpt.loading.load import Loaded
+from unified_ckpt.manager.managed_save import Target
+from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import Options
 from unified_ckpt.planning.replicas import refuse_far
 from unified_ckpt.planning.save_plan import plan_save
+from unified_ckpt.saving import signals
 from unified_ckpt.source import Request
-from unified_ckpt.storage import Location
+from unified_ckpt.storage import Location, open_store
 
 # Set while Trainer builds its engine, which it then checks and saves by itself.
 managed: ContextVar[bool] = ContextVar("managed", default=False)
@@ -27,6 +33,34 @@ managed: ContextVar[bool] = ContextVar("managed", default=False)
 def request_for(optimizer: bool, scheduler: bool, module_only: bool, strict: bool) -> Request:
     rest = not module_only
     return Request(optimizer and rest, scheduler and rest, progress=rest, rng=optimizer and rest, strict=strict)
+
+
+def with_options(request: Request, options: Options) -> Request:
+    """What the options add to a call's own arguments."""
+    optimizer = request.optimizer and options.load_optimizer_states
+    return replace(
+        request,
+        optimizer=optimizer,
+        rng=request.rng and optimizer,
+        strict=request.strict and options.strict,
+        optimizer_settings=options.optimizer_settings,
+        rank_state=options.rank_state,
+    )
+
+
+@contextmanager
+def saving_operation(comm: RankGroup, doing: str) -> Iterator[None]:
+    """A signal handler that saves must not start before the ranks have ended this together."""
+    with signals.held_back(), comm.operation(doing):
+        yield
+
+
+def manager_for_path(
+    comm: RankGroup, path: Location, policy: RetentionPolicy, pin: bool = False
+) -> tuple[CheckpointManager, Target]:
+    """Only a caller who asks for retention has said that the folder above the save is ours to change."""
+    root, tag = open_store(path).parent() if policy.keep else (open_store(path), None)
+    return CheckpointManager(comm, root, policy=policy), Target(tag, pinned=pin)
 
 
 def rank_group_for(options: Options, overrides: Mapping[str, Any]) -> RankGroup:
@@ -57,7 +91,14 @@ def check_at_start(
 
 
 def resume(
-    comm: RankGroup, make_job: Callable[[], Job], location: Location, tag: str | None, request: Request
+    comm: RankGroup,
+    make_job: Callable[[], Job],
+    parts: Parts | None,
+    location: Location,
+    tag: str | None,
+    request: Request,
 ) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
-    return Locator(comm, location).use_first(tag, lambda source: load(comm, make_job(), source, request))
+    return CheckpointManager(comm, open_store(location)).resume(
+        tag, lambda source: load_all(comm, make_job(), parts, source, request)[None], continues=request.progress
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
@@ -11,6 +12,7 @@ from deepspeed import DeepSpeedEngine
 from unified_ckpt.adapters.deepspeed import WATCHERS, EngineJob
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state
 from unified_ckpt.importers.deepspeed import stock as stock_files
@@ -22,12 +24,17 @@ from unified_ckpt.integrations.common import (
     refuse_trainer_options,
     request_for,
     resume,
+    saving_operation,
+    with_options,
 )
+from unified_ckpt.integrations.parts import Parts, contents_of, load_all
 from unified_ckpt.integrations.patching import Patches
-from unified_ckpt.loading.load import load
-from unified_ckpt.manager.search import Locator
-from unified_ckpt.options import Options, from_deepspeed_config
-from unified_ckpt.saving.save import Contents, Saved, Target, save
+from unified_ckpt.manager.managed_save import Target
+from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.options import Options, from_deepspeed_config, parse_switch
+from unified_ckpt.saving.background import Saved
+from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, open_store
 
@@ -55,34 +62,62 @@ def save_unified(
     client_state: Any = None,
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
+    *,
+    parts: Parts | None = None,
+    pin: bool = False,
     **options: Any,
 ) -> Saved:
-    """Save to `save_dir/tag`, which is `global_step<N>` by default. All ranks call."""
-    return _save(engine, False, save_dir, tag, client_state, save_latest, exclude_frozen_parameters, **options)
+    """Save the engine, in a form that loads on any number of ranks. All ranks call, between two optimizer steps.
+
+    Args:
+        save_dir: The run's folder, or an s3://, gs:// or oss:// URL.
+        tag: The checkpoint's name in that folder. The default is `global_step<N>`.
+        client_state: Plain data of your own, which `load_unified` returns.
+        save_latest: Whether a load with no tag takes this save. If not, retention also leaves it alone.
+        exclude_frozen_parameters: Leave out the parameters that are not trained, such as the base of a LoRA model.
+        parts: Further things for the same commit, by name. Each is an engine, a module, a (module, optimizer) pair,
+            or an object with `state_dict()` and `load_state_dict()`.
+        pin: Retention neither deletes nor counts this save.
+        **options: Options such as `keep_last` and `async_save`. They go over those in the DeepSpeed config.
+
+    Returns:
+        The checkpoint's `path`, and a `wait()` for a background save.
+
+    Example:
+        >>> engine.save_unified("run", client_state={"epoch": 3}, parts={"ema": ema_model}, keep_last=2)
+    """
+    job = partial(EngineJob, engine)
+    return _save(
+        engine, job, save_dir, tag, client_state, save_latest, exclude_frozen_parameters, parts, pin, **options
+    )
 
 
 def _save(
     engine: Any,
-    as_of_last_step: bool,
+    make_job: Callable[[], EngineJob],
+    /,
     save_dir: Location,
     tag: object = None,
     client_state: Any = None,
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
+    parts: Parts | None = None,
+    pin: bool = False,
     **options: Any,
 ) -> Saved:
     defaults = configured(engine) or Options()
     comm = rank_group_for(defaults, options)
-    with comm.operation("save_unified"):
+    with saving_operation(comm, "save_unified"):
         chosen = defaults.updated(options, "save_unified()")
         refuse_trainer_options(chosen)
-        job = EngineJob(engine, as_of_last_step=as_of_last_step)
+        manager = CheckpointManager(comm, open_store(save_dir), policy=RetentionPolicy(chosen.keep_last))
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
-        target = Target(open_store(save_dir), name, move_latest=save_latest, pinned=not save_latest)
-        states = {} if client_state is None else {"client_state": client_state}
-        return save(
-            comm, job, target, chosen, Contents(states, omit=job.frozen_names() if exclude_frozen_parameters else ())
-        )
+        target = Target(name, move_latest=save_latest, pinned=parse_switch(pin, "pin"), aside=not save_latest)
+        job = make_job()
+        states = {} if client_state is None else {sections.CLIENT_STATE: client_state}
+        main = Contents(job, states, omit=job.frozen_names() if exclude_frozen_parameters else ())
+        further = contents_of(comm, parts, exclude_frozen=exclude_frozen_parameters)
+        return manager.save(target, {None: main, **further}, chosen)
 
 
 def load_unified(
@@ -94,18 +129,41 @@ def load_unified(
     load_module_only: bool = False,
     load_module_strict: bool = True,
     *,
+    parts: Parts | None = None,
     strict: bool = True,
     **options: Any,
 ) -> tuple[str, Any]:
-    """Load the latest checkpoint in `load_dir`, or `tag`, on any layout. Returns its path and the client state."""
+    """Load a checkpoint into the engine, whatever layout saved it. All ranks call.
+
+    Args:
+        load_dir: The run's folder or URL, or that of one checkpoint.
+        tag: The checkpoint's name. With None the latest is taken or, if that is damaged, the one before.
+        load_optimizer_states: If false, the optimizer and the random generators stay as they are.
+        load_lr_scheduler_states: If false, the schedule stays as it is.
+        load_module_only: Load the weights alone.
+        load_module_strict: DeepSpeed's name for `strict`.
+        parts: Further things to load, under the names that they were saved with.
+        strict: If false, tensors and parts that do not fit are left as they are, with a warning.
+        **options: Options such as `optimizer_settings`, `rank_state` and `timeout`.
+
+    Returns:
+        The checkpoint's path, and the client state.
+
+    Raises:
+        CheckpointNotFoundError: No save was ever committed there.
+
+    Example:
+        >>> path, client_state = engine.load_unified("run", parts={"ema": ema_model})
+    """
     defaults = configured(engine) or Options()
     comm = rank_group_for(defaults, options)
     with comm.operation("load_unified"):
-        defaults.updated(options, "load_unified()")
+        chosen = defaults.updated(options, "load_unified()")
         request = request_for(
             load_optimizer_states, load_lr_scheduler_states, load_module_only, strict and load_module_strict
         )
-        loaded = resume(comm, lambda: EngineJob(engine), load_dir, None if tag is None else str(tag), request)
+        name = None if tag is None else str(tag)
+        loaded = resume(comm, lambda: EngineJob(engine), parts, load_dir, name, with_options(request, chosen))
     return loaded.path, loaded.client_state
 
 
@@ -129,7 +187,7 @@ def _save_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
         check_whole(engine.module)
         return original(engine, *args, **kwargs)
     # Stock saves in mid-accumulation too, as after an epoch with an odd number of batches.
-    _save(engine, True, *args, **kwargs)
+    _save(engine, partial(EngineJob, engine, as_of_last_step=True), *args, **kwargs)
     return True
 
 
@@ -138,9 +196,9 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     call.apply_defaults()
     given = call.arguments
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
-    request = request_for(*(given[flag] for flag in flags))
     tag = None if given["tag"] is None else str(given["tag"])
     options = configured(engine)
+    request = with_options(request_for(*(given[flag] for flag in flags)), options or Options())
     comm = RankGroup((options or Options()).timeout)
 
     def use(source: Source) -> tuple[str, Any]:
@@ -150,20 +208,23 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
             refuse_cut_state(source.optimizer)
         if served and source.lacks_optimizer and not engine.zero_optimization():
             raise UnsupportedError(source.lacks_optimizer)
-        loaded = load(comm, EngineJob(engine), source, request)
+        loaded = load_all(comm, EngineJob(engine), None, source, request)[None]
         return loaded.path, loaded.client_state
 
     with comm.operation("load_checkpoint"):
-        locator = Locator(comm, given["load_dir"])
+        manager = CheckpointManager(comm, open_store(given["load_dir"]))
+        locator = manager.locator
         ours, served = locator.holds_unified(tag), False
         if not ours and given["custom_load_fn"] is None and (folder := locator.meant(tag)):
             served = comm.broadcast(comm.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
             # With the flag on, we read all the stock checkpoints that every rank can see.
             wanted = options is not None and not engine.use_node_local_storage()
             ours = not served or (wanted and stock_files.recognises(locator.entries(folder)))
+        elif not ours and locator.finds_nothing(tag):
+            manager.note_nothing_found(tag)
         try:
             if ours:
-                return locator.use_first(tag, use)
+                return manager.resume(tag, use, continues=request.progress)
         except CheckpointNotFoundError as error:
             comm.warn(str(error))
             return None, None

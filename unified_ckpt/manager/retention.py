@@ -1,227 +1,108 @@
-"""Deleting old saves and what dead ones left. Only files that a save wrote are touched.
-
-A failure to delete is logged rather than raised, since no checkpoint is the worse for it.
-"""
+"""Which committed saves expire, and deleting them. A run expires only saves that its own line knows of."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
 
-from pydantic import TypeAdapter, ValidationError
-
-from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError, log
-from unified_ckpt.format.manifest import (
-    DATA_FOLDER,
-    LATEST,
-    MANIFEST,
-    MOST_BYTES,
-    RANK_FILE,
-    DerivedFile,
-    FileName,
-    Manifest,
-    data_folder,
-    new_save_id,
-)
-from unified_ckpt.format.reader import derived_fault
-from unified_ckpt.storage import Store
-
-# In a save's data folder while it commits: the files with fixed names that a kill could leave in no manifest.
-_COPIES = "copies.json"
-_Copies = TypeAdapter(dict[FileName, DerivedFile])
+from unified_ckpt.conventions import folder_names
+from unified_ckpt.errors import CorruptCheckpointError, some
+from unified_ckpt.format.manifest import MANIFEST, Summary, save_ids
+from unified_ckpt.manager.descent import Save, newest_first
+from unified_ckpt.manager.leftovers import Leftover
+from unified_ckpt.manager.registry import registry
+from unified_ckpt.manager.survey import Folder, Survey
+from unified_ckpt.saving import deletion
+from unified_ckpt.storage import LocalStore, Store
 
 
-class _Process:
-    """The saves that this process has begun."""
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self.started = self.newest = new_save_id()
-        self.ids: set[str] = set()
-        self.roots: set[str] = set()
-
-    def outlived(self, save_id: str) -> bool:
-        """Any other uncommitted save may be one that another job is writing into the same folder."""
-        return save_id < self.started or save_id in self.ids
+@dataclass(frozen=True)
+class RetentionPolicy:
+    # How many saves to keep, or None for all.
+    keep: int | None = None
+    # Names that count towards `keep` and never expire, such as Trainer's best checkpoint.
+    spared: Collection[str] = ()
+    # Whether what others put into an expired folder goes with it, as under Trainer and Accelerate.
+    whole_folders: bool = False
+    # Whether stock and damaged checkpoints count and expire too, as under Trainer.
+    counts_all: bool = False
+    # Whether a save may have Accelerate's further models in folders of its own. Format 1 has no other place for them.
+    model_folders: bool = False
 
 
-_process = _Process()
+def apply(survey: Survey, policy: RetentionPolicy, newest: Save, left: list[Leftover]) -> list[Leftover]:
+    """Delete the saves that expire. Returns those of `left` that have not gone with them. All ranks call."""
+    expired, unknown = _select(survey, policy, newest)
+    going = [leftover for leftover in left if leftover.folder in expired and leftover.state == "finished"]
+
+    def delete() -> None:
+        for folder in expired:
+            with deletion.best_effort():
+                _remove(folder, [leftover.save_id for leftover in going if leftover.folder is folder], policy)
+
+    if expired:
+        survey.on_each_disk(delete)
+    if paths := [folder.store.location for folder in unknown if registry.first_time(folder.store.location)]:
+        survey.comm.warn(
+            f"Retention leaves {some(paths)} alone: another job has saved there, or it was out of sight when this "
+            "run started. Give each run a folder of its own."
+        )
+    return [leftover for leftover in left if leftover not in going]
 
 
-def abandoned(ids: Iterable[str]) -> bool:
-    """Whether nobody can still be writing any of these uncommitted saves."""
-    return all(map(_process.outlived, ids))
+def remove_empty_folders(survey: Survey) -> None:
+    """Trainer and Accelerate make a save's folder before they fill it, and would take an empty one for a checkpoint."""
+    for folder in survey.folders.values():
+        if not folder.has_files:
+            folder.store.tidy()
 
 
-@contextmanager
-def best_effort() -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        log.warning("Older files could not be cleared, and are left for a later save: %s", error)
+def _select(survey: Survey, policy: RetentionPolicy, newest: Save) -> tuple[list[Folder], list[Folder]]:
+    """The folders that expire, and those that stay because the run of `newest` does not know of them."""
+    if policy.keep is None or not survey.complete:
+        return [], []
+    counted = [save for folder in survey.folders.values() if (save := _counted(folder, policy))]
+    spared = {newest.name, *(save.name for save in counted if save.name in policy.spared)}
+    others = [save for save in counted if save.name != newest.name]
+    own = newest_first([newest, *(save for save in others if newest.comes_after(save))])
+    inherited = newest_first(save for save in others if newest.knows(save) and not newest.comes_after(save))
+    ranked = [save.name for save in own + inherited if save.name not in spared]
+    expired = ranked[max(policy.keep - len(spared), 0) :]
+    unknown = [save.name for save in others if not newest.knows(save) and save.name not in spared]
+    return [survey.folders[name] for name in expired], [survey.folders[name] for name in unknown]
 
 
-def _manifest(folder: Store) -> Manifest | None:
-    data = folder.read(MANIFEST, MOST_BYTES)
-    return None if data is None else Manifest.decode(data, folder.path(MANIFEST))
+def _remove(folder: Folder, finished: Collection[str], policy: RetentionPolicy) -> None:
+    """Delete an expired checkpoint from this rank's disk. `finished` are ids of data that will publish nothing more."""
+    store = folder.store
+    if policy.model_folders:
+        remove_model_folders(store)
+    if folder.damaged:
+        with suppress(CorruptCheckpointError):
+            if (summary := Summary.read(store)) and summary.id not in {save.id for save in folder.saves}:
+                return
+        store.remove(MANIFEST)
+    removed = deletion.remove_committed(store, {*finished, *(save.id for save in folder.saves)})
+    # Data that is still there is another job's.
+    if removed and policy.whole_folders and isinstance(store, LocalStore) and not deletion.is_in_use(store):
+        shutil.rmtree(store.location, ignore_errors=True)
 
 
-def readable_manifest(folder: Store) -> Manifest | None:
-    with suppress(CheckpointError):
-        return _manifest(folder)
-    return None
+def remove_model_folders(folder: Store) -> None:
+    for model in map(folder.child, filter(folder_names.is_further_model, folder.entries())):
+        summary = None if model.is_link() else Summary.read(model)
+        # One that records its run is a save of its own, which the user has put there.
+        if summary and not Save.of("", summary).run:
+            deletion.remove_committed(model, {summary.id, *save_ids(model.entries())})
 
 
-def save_ids(names: Iterable[str]) -> list[str]:
-    return [match[1] for name in names if (match := DATA_FOLDER.fullmatch(name))]
-
-
-def note_copies(folder: Store, save_id: str, derived: Mapping[str, DerivedFile]) -> None:
-    """Record the copies that a save is about to publish, and those of the save that it replaces."""
-    replaced = readable_manifest(folder)
-    if copies := {**(replaced.derived if replaced else {}), **derived}:
-        folder.child(data_folder(save_id)).write(_COPIES, _Copies.dump_json(copies))
-
-
-def clear_replaced(folder: Store, save_id: str) -> None:
-    """Clear a folder of the saves that `save_id` has replaced."""
-    with best_effort():
-        _remove_orphans(folder, folder.child(data_folder(save_id)))
-        remove_data(folder, [other for other in save_ids(folder.entries()) if other != save_id])
-
-
-def remove_save(folder: Store) -> None:
-    """Copies go first, while the manifest still names them; data goes last, once nothing points at it."""
-    with suppress(CorruptCheckpointError):
-        if manifest := _manifest(folder):
-            _remove_derived(folder, list(manifest.derived))
-    folder.remove(MANIFEST)
-    remove_data(folder, save_ids(folder.entries()))
-
-
-def remove_data(folder: Store, ids: list[str]) -> None:
-    for save_id in ids:
-        data = folder.child(data_folder(save_id))
-        if not data.is_link():
-            _remove_orphans(folder, data)
-            with ThreadPoolExecutor(data.readers, "unified_ckpt-delete") as pool:
-                list(pool.map(data.remove, filter(RANK_FILE.fullmatch, data.entries())))
-            data.tidy()
-    folder.tidy()
-
-
-def open_save(comm: RankGroup, folder: Store, among_tags: bool) -> str:
-    """Clear dead saves before a new one needs their space, and give it an id that sorts after those there."""
-    root, name = folder.parent()
-    views = comm.distinct(root.identity())[1]
-    first_time = comm.broadcast(root.location not in _process.roots)
-    names = []
-    if views.index(views[comm.rank]) == comm.rank:
-        names = list({name, *_folders(root)}) if among_tags and first_time else [name]
-    survey = _Survey(comm, root, names, read_all=False)
-    survey.clear(expired=[], taken_over=name)
-    newest = max([_process.newest, *(other for ids in survey.here.values() for other in ids)])
-    _process.newest = comm.reduce(newest, lambda ids: new_save_id(after=max(ids)))
-    _process.ids.add(_process.newest)
-    _process.roots.add(root.location)
-    return _process.newest
-
-
-def thin_out(comm: RankGroup, root: Store, tag: str, keep_last: int | None, disk_leader: bool) -> None:
-    """Apply `keep_last` and clear dead saves beside `tag`, in every node's folder by one shared decision."""
-    names = None
-    with best_effort():
-        names = [name for name in (_folders(root) if disk_leader else []) if name != tag]
-    # Another node's data would look dead without this one's manifests.
-    if comm.reduce(names is None, any):
-        return
-    survey = _Survey(comm, root, names or [], read_all=keep_last is not None)
-    protected = {name for name, _, kept in survey.committed if kept}
-    newest_first = list(dict.fromkeys(name for name, _, _ in survey.committed if name not in protected))
-    survey.clear(expired=newest_first[keep_last - 1 :] if keep_last else [])
-    if disk_leader:
-        with best_effort():
-            root.tidy(only=LATEST)
-
-
-def _folders(root: Store) -> list[str]:
-    return [name for name, size in root.entries().items() if size is None]
-
-
-@dataclass
-class _Found:
-    """One node's view of one folder."""
-
-    ids: list[str] = field(default_factory=list)
-    # The committed id ("" where it is not known), and whether `keep_last` must leave it alone.
-    committed: tuple[str, bool] | None = ("", True)
-
-    @classmethod
-    def look(cls, folder: Store, name: str, read_all: bool) -> _Found:
-        # A link leads to a save that has another name, or that belongs to another run.
-        if folder.is_link():
-            return cls()
-        try:
-            entries = folder.entries()
-        except StorageError:  # such as lost+found
-            return cls()
-        ids = save_ids(entries)
-        if MANIFEST not in entries:
-            return cls(ids, None)
-        # Manifests can be large, so they are read only where something may go.
-        manifest = readable_manifest(folder) if read_all or len(ids) > 1 else None
-        # Under another name, it is a copy that the user made in order to keep it.
-        return cls(ids, (manifest.id, manifest.pinned or manifest.name != name)) if manifest else cls(ids)
-
-
-class _Survey:
-    """The saves in some folders of `root`: on this node, and those that any node has committed."""
-
-    def __init__(self, comm: RankGroup, root: Store, names: list[str], read_all: bool) -> None:
-        with ThreadPoolExecutor(root.readers, "unified_ckpt-list") as pool:
-            found = dict(zip(names, pool.map(lambda name: _Found.look(root.child(name), name, read_all), names)))
-        self.root = root
-        self.here = {name: folder.ids for name, folder in found.items()}
-        mine = [(name, *folder.committed) for name, folder in found.items() if folder.committed]
-        self.committed: list[tuple[str, str, bool]] = sorted(comm.union(mine), key=lambda save: save[1], reverse=True)
-
-    def clear(self, expired: list[str], taken_over: str | None = None) -> None:
-        in_use = {(name, save_id) for name, save_id, _ in self.committed}
-        for name, ids in self.here.items():
-            loose = [other for other in ids if (name, other) not in in_use]
-            dead = [other for other in loose if name == taken_over or _process.outlived(other)]
-            with best_effort():
-                if name in expired:
-                    remove_save(self.root.child(name))
-                elif dead and (name, "") not in in_use:
-                    remove_data(self.root.child(name), dead)
-
-
-def _remove_orphans(folder: Store, data: Store) -> None:
-    """Delete the noted copies that are not the committed save's. Their checksums prove that a save wrote them."""
-    noted = data.read(_COPIES, MOST_BYTES)
-    if noted is None:
-        return
-    manifest = _manifest(folder)
-    live = manifest.derived if manifest else {}
-    with suppress(ValidationError):
-        copies = _Copies.validate_json(noted).items()
-        orphans = [name for name, file in copies if live.get(name) != file and not derived_fault(folder, name, file)]
-        _remove_derived(folder, orphans)
-    data.remove(_COPIES)
-
-
-def _remove_derived(folder: Store, names: list[str]) -> None:
-    for name in names:
-        parents = [name[:at] for at in reversed(range(len(name))) if name[at] == "/"]
-        if not any(folder.child(parent).is_link() for parent in parents):
-            folder.remove(name)
-            for parent in parents:
-                folder.child(parent).tidy()
+def _counted(folder: Folder, policy: RetentionPolicy) -> Save | None:
+    save = folder.save
+    if save is None or save.protected or folder.linked or folder.denied:
+        return None
+    if save.has_id:
+        return save
+    whole = folder.has_manifest or (folder.has_trainer_state and not folder.data_ids)
+    return save if policy.counts_all and whole else None

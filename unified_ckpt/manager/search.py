@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names
 from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, StorageError, some
-from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest
+from unified_ckpt.format.manifest import LATEST, MANIFEST, save_ids
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.format.views import FolderViews
 from unified_ckpt.importers import importer_for
-from unified_ckpt.importers.deepspeed import stock
-from unified_ckpt.manager.retention import readable_manifest, save_ids
-from unified_ckpt.saving import background
+from unified_ckpt.manager.descent import newest_first
+from unified_ckpt.manager.marker import marked_save
+from unified_ckpt.manager.naming import TAGS, Naming
+from unified_ckpt.manager.opening import Opener
+from unified_ckpt.manager.ranking import Ranking
+from unified_ckpt.manager.registry import settle
+from unified_ckpt.manager.survey import Survey
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
 
@@ -28,236 +32,194 @@ class Candidate:
     """A folder that should hold a checkpoint."""
 
     store: Store
+    # Its name in the run's folder, if it was found in one.
+    name: str = ""
     # The file that says so, if one does.
     named_by: str | None = None
     # Whether it is only a guess, with an older one to try if its save never finished.
     may_skip: bool = False
+    # The part that the path names, if it is not the main model.
+    part: str | None = None
+
+
+@dataclass
+class Search:
+    """What one path leads to."""
+
+    # Newest first.
+    candidates: list[Candidate] = field(default_factory=list)
+    # Set if the path is a run's folder.
+    ranking: Ranking | None = None
+    # The path of the run's marker, if there is one: some save has been committed here.
+    marker: str | None = None
+    # The one that was used.
+    taken: Candidate | None = None
 
 
 class Locator:
-    """Looks into folders for a rank group whose ranks may each see other files. All ranks call together."""
+    """Looks into folders for a rank group whose ranks may each see other files. All ranks call together.
 
-    def __init__(self, comm: RankGroup, location: Location, facts: Mapping[str, Any] | None = None) -> None:
-        background.settle()
-        self.comm, self._facts = comm, dict(facts or {})
-        self.root = open_store(location)
-        self._folder_views = FolderViews(comm, self.root)
+    It remembers what it has found, so make one for each operation.
+    """
 
-    def use_first(self, tag: str | None, use: Callable[[Source], T]) -> T:
-        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before."""
-        first: Exception | None = None
-        passed: dict[str, Exception] = {}
-        for candidate in self._candidates(tag):
-            for path, error in list(passed.items())[-1:]:
-                self.comm.warn(f"Passing over {path} for the checkpoint before it. {error}")
+    def __init__(
+        self, comm: RankGroup, location: Location, facts: Mapping[str, Any] | None = None, naming: Naming = TAGS
+    ) -> None:
+        settle()
+        self.comm, self.root, self._naming = comm, open_store(location), naming
+        self._opener = Opener(comm, self.root, dict(facts or {}))
+        self.views, self.entries = self._opener.views, self._opener.entries
+        self._searches: dict[str | None, Search] = {}
+
+    def search(self, tag: str | None) -> Search:
+        if tag not in self._searches:
+            self._searches[tag] = self._search(tag)
+        return self._searches[tag]
+
+    def use_first(self, tag: str | None, use: Callable[[Source], T], verify_first: bool = False) -> T:
+        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before.
+
+        With `verify_first`, all data is checked before `use` is called, for as long as there is another to take.
+        """
+        search, errors = self.search(tag), []
+        for number, candidate in enumerate(search.candidates):
+            last = number == len(search.candidates) - 1
             try:
                 with self.comm.attempt():
-                    source = self._open(candidate)
-                    if tag is None and isinstance(source, UnifiedSource):
-                        self._warn_of_later_saves(source.manifest.id, passed)
+                    source = self._take(search, number)
+                    if verify_first and not last:
+                        source.verify_data() if isinstance(source, UnifiedSource) else source.verify()
                     return use(source)
             except CorruptCheckpointError as damage:
-                first = first or damage
-                passed[candidate.store.location] = damage
-        raise first or self._not_found(tag)
+                errors.append(damage)
+                if not last:
+                    self.comm.warn(f"Passing over {candidate.store.location} for the checkpoint before it. {damage}")
+        raise errors[0] if errors else self._not_found(tag)
 
     def newest(self, tag: str | None = None) -> Source:
         """The checkpoint meant. Saves that never finished are passed over, but damaged ones are not."""
-        for candidate in self._candidates(tag):
-            if not (candidate.may_skip and self._is_unfinished(candidate.store)):
-                return self._open(candidate)
-            self.comm.warn(f"Passing over {candidate.store.location}, whose save did not finish.")
+        search = self.search(tag)
+        for number, candidate in enumerate(search.candidates):
+            if not (candidate.may_skip and self._opener.is_unfinished(candidate.store)):
+                return self._take(search, number)
+            self.comm.warn(f"Passing over {candidate.store.location}, which has no {MANIFEST}.")
         raise self._not_found(tag)
 
     def holds_unified(self, tag: str | None) -> bool:
         """Whether the checkpoint meant is in our format, whole or not."""
         try:
-            for candidate in self._candidates(tag):
-                if names := self.entries(candidate.store):
-                    return MANIFEST in names or bool(save_ids(names))
+            search = self.search(tag)
         except OptionError:  # a tag that only another program's loader accepts
-            pass
+            return False
+        for candidate in search.candidates:
+            if self.entries(candidate.store):
+                return self._opener.is_ours(candidate.store)
+        return search.marker is not None
+
+    def finds_nothing(self, tag: str | None) -> bool:
+        with suppress(OptionError):
+            return not self.search(tag).candidates
         return False
 
     def meant(self, tag: str | None) -> Store | None:
         """The folder that `use_first` would try first."""
+        with suppress(OptionError, CorruptCheckpointError):
+            for candidate in self.search(tag).candidates:
+                return self._opener.innermost(candidate.store)
+        return None
+
+    def _take(self, search: Search, number: int) -> Source:
+        search.taken = candidate = search.candidates[number]
         try:
-            return next((candidate.store for candidate in self._candidates(tag)), None)
-        except (OptionError, CorruptCheckpointError):
-            return None
+            source = self._opener.open(candidate.store, candidate.named_by)
+        except CorruptCheckpointError as error:
+            if candidate.named_by == search.marker and len(search.candidates) == 1 and search.marker:
+                raise CorruptCheckpointError(f"{error}\n{_never_afresh(search.marker)}") from None
+            raise
+        if search.ranking:
+            for warning in search.ranking.warnings(candidate.name, [c.name for c in search.candidates[:number]]):
+                self.comm.warn(warning)
+        return source if candidate.part is None else source.parts[candidate.part]
 
-    def _open(self, candidate: Candidate) -> Source:
-        store = candidate.store
-        names = self.entries(store)
-        if MANIFEST in names:
-            return UnifiedSource(store, self._manifest(store), self._folder_views)
-        if save_ids(names) and stock.recognises(names):
-            self.comm.warn(f"{store.path(MANIFEST)} is missing, so the stock checkpoint beside it is read.")
-        elif save_ids(names):
-            raise CorruptCheckpointError(
-                f"{store.path(MANIFEST)} is missing: the save did not finish, or it was deleted."
-            )
-        if importer := importer_for(names):
-            return importer(store, self.comm, self._facts)
-        said = f", although {candidate.named_by} names it" if candidate.named_by else ""
-        found = f"holds no checkpoint that can be read ({some(sorted(names))})" if names else "is missing or empty"
-        raise CorruptCheckpointError(f"{store.location} {found}{said}.")
-
-    def entries(self, store: Store) -> dict[str, int | None]:
-        """What any rank sees in a folder."""
-        return {name: size for view in self._views(store.entries) for name, size in view.items()}
-
-    def _is_unfinished(self, store: Store) -> bool:
-        names = self.entries(store)
-        return MANIFEST not in names and (bool(save_ids(names)) or not importer_for(names))
-
-    def _warn_of_later_saves(self, taken: str, passed: Collection[str]) -> None:
-        """A deleted manifest, or a changed digit in `latest`, must not set a run back in silence."""
-
-        def look() -> list[tuple[str, bool]]:
-            later = []
-            for folder in (self.root.child(name) for name, size in self.root.entries().items() if size is None):
-                if folder.location not in passed and max(save_ids(_listed(folder)), default="") > taken:
-                    manifest = readable_manifest(folder)
-                    if manifest is None or (manifest.id > taken and not manifest.pinned):
-                        later.append((folder.location, manifest is not None))
-            return later
-
-        for path, whole in dict(sorted(save for view in self._views(look) for save in view)).items():
-            reason = f"{self.root.path(LATEST)} does not name it" if whole else f"it has no readable {MANIFEST}"
-            self.comm.warn(f"Passing over {path}, which was saved later, because {reason}.")
-
-    def _views(self, look: Callable[[], Any]) -> list[Any]:
-        return list({id(view): view for view in self._folder_views.survey(look)}.values())
-
-    def _manifest(self, store: Store) -> Manifest:
-        """The newest that any node has. Its data was durable everywhere before any node committed it."""
-        whole, damage = [], None
-        for data in self._views(lambda: store.read(MANIFEST, MOST_BYTES)):
-            try:
-                whole += [] if data is None else [Manifest.decode(data, store.path(MANIFEST))]
-            except CorruptCheckpointError as error:
-                damage = error
-        if damage:
-            # The damaged copy may be the only one of a later save.
-            if not whole or max(save_ids(self.entries(store)), default="") > max(manifest.id for manifest in whole):
-                raise damage
-            self.comm.warn(f"Another node's copy is used. {damage}")
-        return max(whole, key=lambda manifest: manifest.id)
-
-    def _candidates(self, tag: str | None) -> Iterator[Candidate]:
-        """The folders to try, newest first."""
+    def _search(self, tag: str | None) -> Search:
         store = self.root if tag is None else self.root.child(check_name(tag, "tag"))
-        names = self.entries(store)
-        if not names:
-            store = self._without_inner(store)
-            names = self.entries(store)
-        if MANIFEST in names or save_ids(names):
-            yield Candidate(store)
-            return
-        folders = sorted(name for name, size in names.items() if size is None)
-        pointer, pointed = self._pointed_at(store, names)
-        if len(pointed) == 1:
-            # The usual case reads no other manifest.
-            yield Candidate(store.child(pointed[0]), store.path(pointer))
-            rest = self._ranked(store, [name for name in folders if name not in pointed], fallback=True)
-        elif importer_for(names) and not pointed and not folder_names.numbered(folders):
-            yield Candidate(self._inner(store))
-            return
-        else:
-            rest = self._ranked(store, sorted({*folders, *pointed}), fallback=False)
-        for name in rest:
-            yield Candidate(self._inner(store.child(name)), may_skip=name != rest[-1])
-
-    def _inner(self, store: Store) -> Store:
-        """Other programs nest one checkpoint in another."""
+        if alias := self._within_ours(store):
+            return Search([alias])
         names = self.entries(store)
         if MANIFEST in names or save_ids(names):
-            return store
-        inner = self._pointed_at(store, names)[1] or folder_names.inner(
-            name for name, size in names.items() if size is None
-        )
-        return store.child(inner[0]) if inner else store
+            return Search([Candidate(store)])
+        if tag is not None and not names:
+            search = self._search_run(self.root, {}, only=tag)
+            return search if search.candidates else Search()
+        return self._search_run(store, names)
 
-    def _without_inner(self, store: Store) -> Store:
-        """Scripts add the inner folder's name to a checkpoint's path. Ours has no such level."""
+    def _search_run(self, root: Store, names: Mapping[str, int | None], only: str | None = None) -> Search:
+        any_name = self._naming.pattern is None
+        pointer, pointed = self._opener.pointed_at(root, names) if any_name else (LATEST, [])
+        folders = self._naming.folders(names)
+        if any_name and importer_for(names) and not pointed and not folder_names.numbered(folders):
+            return Search([Candidate(root)])
+        marker = self._naming.marker(root)
+        contents = [content for content in self.views.distinct(marker.read) if content is not None]
+        saves = [save for save in map(marked_save, contents) if save and self._naming.fits(save.name)]
+        marked = next(iter(newest_first({save.name: save for save in saves}.values())), None)
+        named = dict.fromkeys([marked.name] if marked else [], marker.path) | dict.fromkeys(pointed, root.path(pointer))
+        search = Search(marker=marker.path if contents else None)
+        if only is not None:
+            search.candidates = [Candidate(root.child(only), only, marker.path)] if only in named else []
+            return search
+        survey = Survey(self.comm, root, self.views.is_leader, naming=None, also={*folders, *named})
+        search.ranking = Ranking(survey, marked, pointed, root.path(pointer))
+        order = search.ranking.names()
+        for name in order:
+            may_skip = name != order[-1] and pointed != [name]
+            search.candidates.append(Candidate(root.child(name), name, named.get(name), may_skip))
+        return search
+
+    def _within_ours(self, store: Store) -> Candidate | None:
+        """Scripts add to a checkpoint's path the name of a folder that stock has inside it. Ours has no such level."""
         parent, name = store.parent()
-        step = folder_names.inner_step(name)
-        if step is not None and MANIFEST in self.entries(parent) and self._manifest(parent).step == step:
-            return parent
-        return store
+        step, is_model = folder_names.inner_step(name), folder_names.is_further_model(name)
+        if not is_model and (step is None or self.entries(store)):
+            return None
+        with suppress(StorageError):  # the folder above may be closed to us
+            if MANIFEST in self.entries(parent):
+                manifest = self._opener.manifest(parent)
+                if name in manifest.parts:
+                    return Candidate(parent, part=name)
+                if step is not None and manifest.step == step:
+                    return Candidate(parent)
+        return None
 
-    def _pointed_at(self, store: Store, names: Mapping[str, Any]) -> tuple[str, list[str]]:
-        """The file that names the latest tag, and the tags that the ranks find in it."""
-        pointer = next((name for name in folder_names.POINTERS if names.get(name) is not None), None)
-        if pointer is None:
-            return LATEST, []
-        texts = {
-            data.decode("utf-8-sig", "replace").strip()
-            for data in self._views(lambda: store.read(pointer, 4096))
-            if data is not None
-        }
-        try:
-            tags = sorted(check_name(text, "tag") for text in texts)
-        except OptionError as error:
-            self.comm.warn(f"{store.path(pointer)} is damaged, so the newest checkpoint there is taken. {error}")
-            return pointer, []
-        gone = folder_names.outlives_inner(names) and importer_for(names) and not names.keys() & tags
-        return pointer, [] if gone else tags
-
-    def _ranked(self, store: Store, folders: list[str], fallback: bool) -> list[str]:
-        """The folders that hold checkpoints, or should, newest first."""
-        if not fallback and (numbered := folder_names.numbered(folders)):
-            return numbered
-        orders: dict[str, Any] = {}
-        for view in self._views(lambda: {name: _order(store.child(name), name) for name in folders}):
-            for name, order in view.items():
-                if order and (order[0] or not fallback):
-                    orders[name] = max(order, orders.get(name, order))
-        ranked = sorted(orders, key=lambda name: orders[name], reverse=True)
-        if not fallback and ranked[1:] and orders[ranked[0]] == orders[ranked[1]]:
-            raise OptionError(
-                f"{store.location} has no `latest` file, and nothing says which of {some(ranked)} is the newest. "
-                "Give the path of one."
-            )
-        return ranked
-
-    def _not_found(self, tag: str | None) -> CheckpointNotFoundError:
+    def _not_found(self, tag: str | None) -> Exception:
         store = self.root if tag is None else self.root.child(tag)
-        names = sorted(self.entries(store))
-        if names:
+        if marker := self.search(tag).marker:
+            return CorruptCheckpointError(f"No checkpoint can be found in {store.location}. {_never_afresh(marker)}")
+        if self._naming.pattern is not None:
+            return CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {store.location}.")
+        if names := sorted(self.entries(store)):
             return CheckpointNotFoundError(
                 f"{store.location} holds no checkpoint that can be read. It has {some(names)}."
             )
         parent, name = store.parent()
-        near = difflib.get_close_matches(name, [other for other in self.entries(parent) if other != name], n=1)
+        near = []
+        with suppress(StorageError):  # credentials may be limited to the folder itself
+            near = difflib.get_close_matches(name, [other for other in self.entries(parent) if other != name], n=1)
         hint = f" Did you mean {parent.path(near[0])}?" if near else ""
         return CheckpointNotFoundError(f"There is no checkpoint at {store.location}: it is missing or empty.{hint}")
 
 
-def _listed(store: Store) -> dict[str, int | None]:
-    """A folder that may not be ours, such as lost+found."""
-    try:
-        return store.entries()
-    except StorageError as error:
-        if isinstance(error.__cause__, PermissionError):
-            return {}
-        raise
-
-
-def _order(store: Store, name: str) -> tuple[bool, str, list[int]] | None:
-    """A sort key: unpinned before pinned, then by the time of the save, then by the numbers in the name."""
-    names, numbers = _listed(store), folder_names.numbers(name)
-    if MANIFEST in names and (manifest := readable_manifest(store)):
-        return not manifest.pinned, manifest.id, numbers
-    if MANIFEST in names:
-        return True, max(save_ids(names), default=""), numbers
-    return (True, "", numbers) if importer_for(names) and not save_ids(names) else None
+def _never_afresh(marker: str) -> str:
+    return (
+        f"{marker} shows that a save was committed here, so the run is not started afresh. If this mount caches "
+        "listings, try again later. To start afresh, delete that file."
+    )
 
 
 def open_source(location: Location, tag: str | None = None, facts: Mapping[str, Any] | None = None) -> Source:
     """Any checkpoint that can be read, for this process alone."""
     source = Locator(RankGroup(alone=True), location, facts).newest(tag)
-    source.facts = dict(facts or {})
-    source.meet(None, Request())
+    for model in (source, *source.parts.values()):
+        model.facts = dict(facts or {})
+        model.meet(None, Request())
     return source

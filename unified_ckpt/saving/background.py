@@ -1,29 +1,50 @@
-"""The one save that may be in flight, and the places that wait for it."""
+"""A save that a thread writes while training goes on."""
 
 from __future__ import annotations
 
-import atexit
-import concurrent.futures.thread  # noqa: F401  (registers its exit hook before ours)
-import multiprocessing
 import os
-import sys
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from unified_ckpt.errors import log
 
-_in_flight: list[Pending] = []
-os.register_at_fork(after_in_child=_in_flight.clear)
+_POLL_SECONDS = 0.001
 
 
 class Pending:
-    def __init__(self, path: str, work: Callable[[], None], hooks: list[Any]) -> None:
+    """`work` in a thread of its own. `hooks` are removed once somebody has waited for it.
+
+    `take` is the snapshot's. It starts the thread, so that an interrupt cannot leave the writer waiting for it.
+    """
+
+    def __init__(self, path: str, work: Callable[[], None], take: Callable[..., None], hooks: list[Any]) -> None:
         self.path, self._hooks = path, hooks
+        self._take: Callable[..., None] | None = take
+        # Whether a caller has seen it end, and so has been told if it failed.
+        self.settled = False
+        self._done = False
         self._error: Exception | None = None
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(work,), name="unified_ckpt-save")
-        _in_flight.append(self)
-        self._thread.start()
+
+    def start(self) -> None:
+        # A caller may keep this object for long, and must not keep the job's tensors with it.
+        take, self._take = self._take, None
+        assert take is not None
+        take(self._thread.start)
+
+    def wait(self) -> None:
+        # Not `join`: a signal handler may wait too, inside this wait, and would find the thread's lock taken.
+        while not self._done and self._thread.ident is not None and self._process == os.getpid():
+            time.sleep(_POLL_SECONDS)
+        self.settled = True
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._error is not None:
+            raise self._error
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -31,43 +52,28 @@ class Pending:
         except Exception as error:
             log.error("The background save of %s failed: %s", self.path, error)
             self._error = error
-
-    def wait(self) -> None:
-        self._thread.join()
-        if self in _in_flight:
-            _in_flight.remove(self)
-            for hook in self._hooks:
-                hook.remove()
-        if self._error is not None:
-            raise self._error
+        finally:
+            self._done = True
 
 
-def settle() -> None:
-    """Wait for the save in flight. Raises its failure, unless `wait` already has."""
-    for pending in list(_in_flight):
-        pending.wait()
+@dataclass(frozen=True)
+class Saved:
+    """What a save returns.
 
+    Attributes:
+        path: The checkpoint's folder or URL.
 
-_failed_at_exit: list[Exception] = []
+    Example:
+        >>> saved = engine.save_unified("checkpoints", async_save=True)
+        >>> ...  # train on
+        >>> upload(saved.wait().path)
+    """
 
+    path: str
+    _pending: Pending | None = field(default=None, repr=False, compare=False)
 
-def _at_exit() -> None:
-    try:
-        settle()
-    except Exception as error:
-        _failed_at_exit.append(error)
-        if multiprocessing.parent_process() is not None:  # a forked child ends without the hooks of `atexit`
-            _exit_with_failure()
-
-
-# These hooks run last first, and the one of concurrent.futures stops all thread pools from taking work.
-threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
-
-
-@atexit.register
-def _exit_with_failure() -> None:
-    # An exception in an exit hook leaves the status at 0, and a scheduler would take the job as saved.
-    if _failed_at_exit:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+    def wait(self) -> Saved:
+        """Return once the checkpoint is committed, or raise why it is not. A blocking save already is."""
+        if self._pending is not None:
+            self._pending.wait()
+        return self

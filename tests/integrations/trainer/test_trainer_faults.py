@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import unified_ckpt
 from tests.support.buckets import Proxy
-from tests.support.faults import MANIFEST, data_file, files_under, flip, on_nodes, restore, watched_calls
+from tests.support.faults import MANIFEST, data_file, files_under, flip, names_in, on_nodes, restore, watched_calls
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, run_ranks
 from tests.support.trainers import assert_same_run, fit, merged, run_trainer
@@ -59,19 +59,16 @@ def test_a_rank_killed_mid_save_with_a_limit_of_one(unbroken, tmp_path, victim, 
     assert run_ranks(2, work, may_die=0.5) == [None, None]
     resumed = run_trainer(2, tmp_path, "zero2", resume=True, **RUN | {"save_total_limit": 1, "save_steps": 3})
     assert_resumed(resumed, unbroken, step)
-    assert os.listdir(tmp_path) == ["checkpoint-6"]
+    assert names_in(tmp_path) == ["checkpoint-6"]
 
 
-def test_rotation_leaves_what_another_job_is_writing_until_a_later_job_finds_it_dead(tmp_path):
-    def start_writing(trainer):
-        theirs = tmp_path / "checkpoint-50" / f"unified-{time.time_ns():016x}00000000" / "rank-00000.safetensors"
-        theirs.parent.mkdir(parents=True)
-        theirs.write_bytes(b"not yet committed")
-
-    run_trainer(1, tmp_path, "plain", max_steps=1, save_total_limit=1, before=start_writing)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-50"]
-    run_trainer(1, tmp_path, "plain", max_steps=2, save_total_limit=1)
-    assert os.listdir(tmp_path) == ["checkpoint-2"]
+def test_rotation_leaves_data_that_nothing_proves_dead(tmp_path):
+    theirs = tmp_path / "checkpoint-50" / f"unified-{time.time_ns():016x}00000000" / "rank-00000.safetensors"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(b"its manifest is out of sight")
+    record = run_trainer(1, tmp_path, "plain", max_steps=2, save_steps=1, save_total_limit=1)
+    assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-50"]
+    assert [f"unified-ckpt clean {tmp_path}" in warning for warning in record.warnings] == [True]
 
 
 @pytest.mark.parametrize(
@@ -104,11 +101,11 @@ def on_two_disks(tmp_path_factory):
 @pytest.mark.parametrize("nodes, backend", [("cba", "zero3"), pytest.param("ba", "ddp", marks=slow)])
 def test_two_nodes_resume_on_others_reordered_or_empty(unbroken, on_two_disks, tmp_path, nodes, backend):
     restore(on_two_disks, tmp_path)
-    assert [os.listdir(tmp_path / node / "run") for node in "ab"] == [["checkpoint-4"]] * 2
+    assert [names_in(tmp_path / node / "run") for node in "ab"] == [["checkpoint-4"]] * 2
     records = on_nodes(tmp_path, nodes, lambda: fit("run", backend, resume=True, **RUN | {"save_total_limit": 1}))
     assert_resumed(merged(records), unbroken, 4)
     for node in nodes:
-        assert os.listdir(tmp_path / node / "run") == ["checkpoint-6"]
+        assert names_in(tmp_path / node / "run") == ["checkpoint-6"]
 
 
 def test_a_lost_nodes_files_are_named(on_two_disks, tmp_path):
@@ -151,4 +148,4 @@ def test_a_missing_bucket_is_refused_before_the_first_step(s3_url, tmp_path):
 def test_a_url_as_output_dir_never_becomes_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)  # the refusal needs no client, and none may go out
     ((kind, message),) = on_nodes(tmp_path, "a", lambda: error_of(fit, "s3://runs/a", **RUN))
-    assert kind is OptionError and "remote_dir" in message and not os.listdir(tmp_path / "a")
+    assert kind is OptionError and "remote_dir" in message and not names_in(tmp_path / "a")

@@ -16,15 +16,17 @@ from transformers.trainer_callback import CallbackHandler
 
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
-from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log
+from unified_ckpt.conventions.model_config import TRAINER_STATE
+from unified_ckpt.errors import CheckpointError, OptionError, UnsupportedError, log, some
 from unified_ckpt.format.reader import UnifiedSource
+from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import batches, folders, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
-from unified_ckpt.integrations.trainer.session import Session, running, saving_session, session_of
-from unified_ckpt.manager.search import Locator
-from unified_ckpt.saving import background
+from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
+from unified_ckpt.manager.naming import TRAINER
+from unified_ckpt.manager.registry import settle
 from unified_ckpt.source import Source
 
 
@@ -45,9 +47,32 @@ def install(patches: Patches) -> None:
     }
     for name, wrapper in wrappers.items():
         patches.wrap(Trainer, name, wrapper)
+    patches.set(Trainer, "register_for_checkpointing", register_for_checkpointing)
     patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", _engine_load)
     patches.wrap(CallbackHandler, "on_train_end", _train_end)
     patches.set(TrainerState, "load_from_json", _state_loader(TrainerState.load_from_json.__func__))
+
+
+def register_for_checkpointing(trainer: Any, /, **things: Any) -> None:
+    """Put further things into each checkpoint, in the same commit, and restore them when the run resumes.
+
+    Args:
+        **things: By name. Each is an engine, a module, a (module, optimizer) pair, or an object with `state_dict()`
+            and `load_state_dict()`. One that is registered during a resumed run, as in `on_train_begin`, is loaded
+            at once. All ranks call.
+
+    Example:
+        >>> trainer.register_for_checkpointing(ema=ema_model)
+        >>> trainer.train(resume_from_checkpoint=True)
+    """
+    checked = parts.checked(things)
+    if options_of(trainer.args) is None:
+        log.warning("%s will not be saved, since unified_checkpoint is off.", some(checked))
+    new = {name: thing for name, thing in checked.items() if name not in registered_parts(trainer)}
+    trainer._unified_parts = registered_parts(trainer) | checked
+    session = running.get()
+    if session is not None and session.trainer is trainer:
+        session.load_late(new)
 
 
 def _create_accelerator(original: Original, trainer: Any) -> None:
@@ -98,36 +123,37 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
 
 def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None:
     """The checkpoint to resume from, or None to leave the resume to stock Trainer."""
-    comm, copy = session.comm, folders.TRAINER_STATE
+    comm, needs_optimizer = session.comm, session.options.load_optimizer_states
     with comm.operation("the search for a checkpoint"):
-        location = saving.run_folder(session).location if resume is True else resume
-        if not (session.saves or folders.holds_unified(comm, location)):
+        if resume is True:
+            manager = folders.run_manager(comm, saving.run_folder(session))
+        else:
+            manager = folders.manager_at(comm, resume)
+        if not (session.saves or manager.locator.holds_unified(None)):
             # With the format off, a stock checkpoint is ours to load only where stock Trainer would go wrong.
             try:
                 with comm.attempt():
-                    source, saved = folders.find_resume(comm, location)
+                    source, saved = folders.find_resume(manager, needs_optimizer)
             except CheckpointError:
                 return None
             same_backend = (source.format == "deepspeed") == bool(session.trainer.is_deepspeed_enabled)
             return None if same_backend and source.catalog.world_size == comm.size else (source, saved)
-        locator = Locator(comm, location)
-        if resume is True and not folders.numbered(locator.entries(locator.root)):
-            raise CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {location}.")
-        source, saved = folders.find_resume(comm, location)
-        if (
-            isinstance(source, UnifiedSource)
-            and comm.rank == 0
-            and source.store.size(copy)
-            and source.derived_fault(copy)
-        ):
-            comm.warn(f"{source.store.path(copy)} has changed. It is only a copy: the run resumes as it was saved.")
+        source, saved = folders.find_resume(manager, needs_optimizer)
+        if comm.rank == 0 and isinstance(source, UnifiedSource) and _state_copy_is_edited(source):
+            path = source.store.path(TRAINER_STATE)
+            comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")
         return source, saved
+
+
+def _state_copy_is_edited(source: UnifiedSource) -> bool:
+    listed = TRAINER_STATE in source.manifest.derived
+    return listed and bool(source.store.size(TRAINER_STATE)) and source.derived_fault(TRAINER_STATE) is not None
 
 
 def _trainer_folder(source: Source) -> str:
     """Stock DeepSpeed's files are one level below the folder that Trainer's subclasses look into."""
     above = os.path.dirname(source.path)
-    return above if source.format != "unified" and folders.numbered([os.path.basename(above)]) else source.path
+    return above if source.format != "unified" and TRAINER.fits(os.path.basename(above)) else source.path
 
 
 def _state_loader(original: Original) -> Any:
@@ -147,7 +173,7 @@ def _state_loader(original: Original) -> Any:
 
 
 def _train_end(original: Original, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
-    background.settle()
+    settle()
     session = running.get()
     # A preempted run is not over, and will need its last checkpoint.
     if session and session.trainer.state is state and session.keeps_only_best and not session.preempted:
@@ -190,7 +216,7 @@ def _engine_load(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _load_best(original: Original, trainer: Any) -> None:
-    background.settle()
+    settle()
     session = session_of(trainer)
     if session is None or not saving.load_best(session):
         original(trainer)

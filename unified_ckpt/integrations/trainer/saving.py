@@ -6,9 +6,8 @@ import dataclasses
 import json
 import os
 import tempfile
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.trainer_callback import ExportableState
@@ -16,17 +15,21 @@ from transformers.trainer_callback import ExportableState
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import folder_names, sections
+from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.exporters import model_folder
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.fragment import Catalog
-from unified_ckpt.integrations.common import check_at_start
+from unified_ckpt.integrations.common import check_at_start, saving_operation
+from unified_ckpt.integrations.parts import contents_of
 from unified_ckpt.integrations.trainer import folders
-from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
+from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session, registered_parts
 from unified_ckpt.loading.load import load
+from unified_ckpt.manager.managed_save import Target
+from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.search import Locator
-from unified_ckpt.saving import background
-from unified_ckpt.saving.save import Contents, Target, save
+from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Request
 from unified_ckpt.storage import Store, open_store
 
@@ -59,19 +62,23 @@ def _check(session: Session) -> None:
         catalog = check_at_start(comm, job, options, _frozen_base(comm, job), {})
         if comm.rank == 0 and options.save_model_weights:
             model_folder.model_outputs(unwrap(job.module), catalog)
-        if comm.rank == 0 and options.remote_dir:
-            run_folder(session).entries()
+        for part in contents_of(comm, registered_parts(session.trainer)).values():
+            check_at_start(comm, cast(Job, part.adapter), options, (), {})
+        if session.trainer.args.save_strategy != "no" or options.remote_dir:
+            manager = folders.run_manager(comm, run_folder(session, session.trial))
+            manager.check_folder()
+            manager.begin()
 
 
 def save_checkpoint(session: Session, trial: Any) -> None:
     trainer, comm, args, options = session.trainer, session.comm, session.trainer.args, session.options
     step = trainer.state.global_step
-    name = f"checkpoint-{step}"
+    name = folder_names.trainer_folder(step)
     local = os.path.join(trainer._get_output_dir(trial=trial), name)
     if trainer.hp_search_backend is None and trial is None:
         trainer.store_flos()
-    with comm.operation(f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
-        background.settle()
+    with saving_operation(comm, f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
+        settle()
         root = run_folder(session, trial)
         _call_the_savers(session, local, staging)
         _note_best(session, root, name)
@@ -79,18 +86,20 @@ def save_checkpoint(session: Session, trial: Any) -> None:
 
         def derive(catalog: Catalog) -> list[Output]:
             weights = model_folder.model_outputs(unwrap(job.module), catalog) if options.save_model_weights else []
-            return [*weights, *_staged_files(staging), Output.of_bytes(folders.TRAINER_STATE, state.encode())]
+            return [*weights, *_staged_files(staging), Output.of_bytes(TRAINER_STATE, state.encode())]
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
-        states = {"trainer": comm.broadcast({"state": state, **session.record()}), EPOCH_RNG: session.epoch_rng}
-        contents = Contents(states, not args.save_only_model, _frozen_base(comm, job), step, derive)
-        protected = {name, os.path.basename(trainer.state.best_model_checkpoint or name)}
-        rotation = partial(folders.rotate, root=root.anchored(), limit=args.save_total_limit, protected=protected)
-        save(comm, job, Target(root.child(name), then=rotation), options, contents)
+        record = comm.broadcast({"state": state, **session.record()})
+        states = {sections.TRAINER: record, EPOCH_RNG: session.epoch_rng}
+        main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
+        parts = contents_of(comm, registered_parts(trainer), optimizer=not args.save_only_model)
+        best = os.path.basename(trainer.state.best_model_checkpoint or name)
+        manager = folders.run_manager(comm, root, args.save_total_limit, spared=[best])
+        manager.save(Target(name), {None: main, **parts}, options)
         if options.remote_dir:
             open_store(local).tidy()
     if args.push_to_hub and not options.remote_dir:
-        background.settle()
+        settle()
         trainer._push_from_checkpoint(local)
 
 
@@ -110,10 +119,11 @@ def load_best(session: Session) -> bool:
     """Load the best checkpoint's weights, unless it is a stock one that stock Trainer can load."""
     comm, path = session.comm, session.trainer.state.best_model_checkpoint
     with comm.operation("load_best_model_at_end"):
-        if not folders.holds_unified(comm, path) and (session.source is None or session.source.format == "unified"):
+        locator = Locator(comm, path)
+        if not locator.holds_unified(None) and (session.source is None or session.source.format == "unified"):
             return False
         weights_only = Request(optimizer=False, scheduler=False, progress=False, rng=False)
-        load(comm, session.job(), Locator(comm, path).newest(), weights_only)
+        load(comm, session.job(), locator.newest(), weights_only)
     return True
 
 
@@ -131,11 +141,7 @@ def keep_only_best(session: Session) -> None:
     with session.comm.operation("the end of training"):
         root = run_folder(session, session.trial)
         best = os.path.basename(session.trainer.state.best_model_checkpoint)
-        view = root.identity()
-        disk_leader = session.comm.all_gather(view).index(view) == session.comm.rank
-        # Unless the best is here, it would leave the folder with nothing.
-        if _exists(session, root.path(best)):
-            folders.rotate(session.comm, disk_leader, root, 1, {best})
+        folders.run_manager(session.comm, root).keep_only(best)
 
 
 def _call_the_savers(session: Session, folder: str, staging: str) -> None:
@@ -156,7 +162,7 @@ def _call_the_savers(session: Session, folder: str, staging: str) -> None:
 def _note_best(session: Session, root: Store, saving: str) -> None:
     state = session.trainer.state
     step = session.comm.broadcast(state.best_global_step)
-    best = f"checkpoint-{step}"
+    best = folder_names.trainer_folder(step)
     if step and (best == saving or _exists(session, root.path(best))):
         state.best_model_checkpoint = root.path(best)
 
@@ -185,8 +191,7 @@ def _frozen_base(comm: RankGroup, job: Job) -> list[str]:
     model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):
         return []
-    sharded = job.layout()["backend"] in ("FSDP2", "DeepSpeed ZeRO-3")
-    if sharded and any(config.is_prompt_learning for config in model.peft_config.values()):
+    if job.shards_parameters and any(config.is_prompt_learning for config in model.peft_config.values()):
         raise UnsupportedError(
             "PEFT runs the prompt encoder to save it, which one rank cannot do while the encoder is sharded. "
             "Use ZeRO-2 or DDP for prompt learning."

@@ -18,11 +18,11 @@ from unified_ckpt.comm import RankGroup
 from unified_ckpt.importers.huggingface.trainer import batch_by_epoch
 from unified_ckpt.integrations import compatibility
 from unified_ckpt.integrations.pacing import Pace, pace_of, set_pace
+from unified_ckpt.integrations.parts import Parts, load_all
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.integrations.trainer import batches, foreign_run
 from unified_ckpt.integrations.trainer.data import LoaderInfo, Rest, draw_worker_seed
 from unified_ckpt.integrations.trainer.position import Batch, Budget, DataPosition, continued
-from unified_ckpt.loading.load import load
 from unified_ckpt.options import Options
 from unified_ckpt.source import Match, Request, Source
 
@@ -40,6 +40,10 @@ class Span(NamedTuple):
 
 def session_of(trainer: Any) -> Session | None:
     return getattr(trainer, "_unified_session", None)
+
+
+def registered_parts(trainer: Any) -> dict[str, Any]:
+    return getattr(trainer, "_unified_parts", {})
 
 
 def saving_session(trainer: Any) -> Session | None:
@@ -164,9 +168,15 @@ class Session:
                 if self.foreign_program
                 else nullcontext()
             ):
-                self.match = load(self.comm, job, self.source, self.request()).match
+                parts = registered_parts(self.trainer)
+                self.match = load_all(self.comm, job, parts, self.source, self.request())[None].match
         if self.position and self.position.rescaled:
             set_pace(job.scheduler, Pace(self.position.schedule_at, self.position.schedule_rate))
+
+    def load_late(self, parts: Parts) -> None:
+        """Parts that are registered after the load, but before the run has moved on from the checkpoint."""
+        if parts and self.match is not None and self.trainer.state.global_step == self.match.source.catalog.step:
+            load_all(self.comm, None, parts, self.match.source, self.request())
 
     def restore_rng(self) -> None:
         if self.match is not None:

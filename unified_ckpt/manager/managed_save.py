@@ -1,0 +1,154 @@
+"""What happens in a run's folder around one commit: before it, making room, and after it, `latest` and retention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+from unified_ckpt.comm import RankGroup
+from unified_ckpt.errors import OptionError, StorageError, log, some
+from unified_ckpt.format.manifest import LATEST
+from unified_ckpt.format.views import FolderViews
+from unified_ckpt.manager import leftovers, retention, stock_saves
+from unified_ckpt.manager.descent import Save
+from unified_ckpt.manager.leftovers import Leftover
+from unified_ckpt.manager.naming import Naming
+from unified_ckpt.manager.registry import place_of, registry
+from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.manager.survey import Folder, Survey
+from unified_ckpt.saving import deletion
+from unified_ckpt.saving.commit import Destination
+from unified_ckpt.storage import Store, check_name
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which of a run's saves is being made."""
+
+    # Its name in the manager's folder. With None, that folder is the save, and the one above is not ours to change.
+    tag: str | None = None
+    move_latest: bool = False
+    # Retention neither deletes nor counts a save that is either. One that is set aside is resumed only by its name.
+    pinned: bool = False
+    aside: bool = False
+
+    def folder_in(self, root: Store) -> Store:
+        if self.tag == LATEST and self.move_latest:
+            raise OptionError(f"The tag {LATEST!r} is the name of the file that points to the latest tag.")
+        return root if self.tag is None else root.child(check_name(self.tag, "tag"))
+
+
+class ManagedSave:
+    """All ranks make one together. That clears what is dead, and gives the save its place in the run."""
+
+    def __init__(self, comm: RankGroup, root: Store, target: Target, naming: Naming, policy: RetentionPolicy) -> None:
+        self._root, self._target, self._naming = root, target, naming
+        # A pinned save is not one of the last few, so it pushes none of them out.
+        self._policy = replace(policy, keep=None) if target.pinned or target.aside else policy
+        self._folder = target.folder_in(root)
+        # A tag may have a slash, and is then counted among the saves beside it.
+        self._siblings, self._name = self._folder.parent()
+        self._line = registry.line_in(self._siblings)
+        self._views = FolderViews(comm, self._folder)
+        self._before, left = self._make_room(comm)
+        self._save = Save(**comm.broadcast(asdict(self._describe(left)) if comm.rank == 0 else None))
+        registry.highest = max(registry.highest, self._save.id)
+
+    def destination(self, outputs: list[str]) -> Destination:
+        """`outputs` are the files with fixed names that rank 0 will write."""
+        comm, facts = self._views.comm, self._save.facts()
+        # Also a barrier: no rank starts to write unless all have planned.
+        outputs = comm.broadcast(outputs)
+        if self._before.has_stock:
+            found = comm.union(stock_saves.fingerprints(self._folder, outputs) if self._views.is_leader else [])
+            facts[stock_saves.FINGERPRINTS] = " ".join(found)
+        return Destination(self._folder, self._save.id, self._views.leaders, self._save.protected, facts)
+
+    def commit(self, comm: RankGroup, write: Callable[[], bool]) -> None:
+        """`write` commits, and returns whether this rank leads its disk. `comm` may be a background thread's."""
+        save = self._save
+        registry.uncommitted.add(save.id)
+        registry.writing.add(save.id)
+        try:
+            disk_leader = write()
+        finally:
+            registry.writing.discard(save.id)
+        registry.uncommitted.discard(save.id)
+        self._line.go_on_from(save)
+        registry.recent = self._line
+        if disk_leader and self._target.tag is not None:
+            self._point_at(self._target.tag)
+        # Nothing may go before `latest` has moved on every disk.
+        comm.barrier()
+        self._clear_up(comm, disk_leader)
+        log.info("Saved %s", self._folder.location)
+
+    def _make_room(self, comm: RankGroup) -> tuple[Folder, list[Leftover]]:
+        """Returns what the save's own folder holds, and the leftovers that are still in it."""
+        line, tagged = self._line, self._target.tag is not None
+        looked, resumed, has_found = comm.broadcast((line.looked, line.resumed_here, bool(line.found_at_start)))
+        # A run that has gone back to an earlier save must know which it leaves behind, even in a folder not ours.
+        first_look = not looked and (tagged or resumed)
+        naming = self._naming if first_look or (tagged and has_found) else None
+        survey = Survey(
+            comm, self._siblings, self._views.is_leader, naming=naming, also=[self._name], read_all=first_look
+        )
+        if first_look:
+            registry.take_stock(survey)
+        last = max(survey.data_ids(), default="")
+        registry.highest = max(registry.highest, last)
+        # A save that was unfinished when the job started, and still is, gets no more time. If the job looks only now,
+        # the last one does. The others do not, or a job that is always killed in its first save would fill the disk.
+        given_up = line.found_at_start if looked else survey.data_ids() - {last}
+        left = leftovers.clear(survey, leftovers.find(survey, self._name, only_own=not tagged), given_up)
+        folder = survey.folders.get(self._name) or Folder(self._name, self._folder)
+        return folder, [leftover for leftover in left if leftover.folder is folder]
+
+    def _describe(self, left: list[Leftover]) -> Save:
+        save, target, before = registry.next_save(self._siblings, self._name), self._target, self._before
+        save.protected = target.pinned or target.aside
+        save.aside = target.aside
+        # These will publish no manifest any more, so ours comes after theirs.
+        finished = [leftover.save_id for leftover in left if leftover.state == "finished"]
+        save.replaced = sorted({*finished, *(other.id for other in before.saves)})
+        unseen = [other for other in before.saves if not save.knows(other) and not save.is_related(other)]
+        if registry.has_started_afresh(self._folder) and (unseen or (finished and not before.has_manifest)):
+            path = self._folder.location
+            raise StorageError(
+                f"{path} holds a save that this run did not find when it started afresh. Another job has made it, "
+                "or this mount showed an old listing. It is not replaced. Restart the job to resume from it, or save "
+                f"elsewhere. If it is dead, remove it with `unified-ckpt clean {path}`."
+            )
+        return save
+
+    def _point_at(self, tag: str) -> None:
+        marker = self._naming.marker(self._root)
+        marker.write(replace(self._save, name=tag))
+        if self._target.move_latest:
+            self._root.write(LATEST, tag.encode())
+        # Only once: each time may hit the same file of a job that lives beside this one.
+        if registry.first_time(("pointers", place_of(self._root))):
+            with deletion.best_effort():
+                marker.folder.tidy(only=marker.name)
+                self._root.tidy(only=LATEST)
+
+    def _clear_up(self, comm: RankGroup, disk_leader: bool) -> None:
+        policy, tagged = self._policy, self._target.tag is not None
+        naming = self._naming if tagged else None
+        survey = Survey(comm, self._siblings, disk_leader, naming=naming, also=[self._name], read_all=bool(policy.keep))
+        if disk_leader and policy.model_folders and self._save.replaced:
+            with deletion.best_effort():
+                retention.remove_model_folders(self._folder)
+        if disk_leader and policy.whole_folders and registry.first_time(("empty", place_of(self._siblings))):
+            with deletion.best_effort():
+                retention.remove_empty_folders(survey)
+        left = leftovers.clear(survey, leftovers.find(survey, self._name), self._line.found_at_start)
+        self._line.found_at_start = set()
+        left = retention.apply(survey, policy, self._save, left)
+        unsure = [leftover for leftover in left if leftover.state != "empty" and not leftover.folder.damaged]
+        if paths := [leftover.data.location for leftover in unsure if registry.first_time(leftover.save_id)]:
+            where = (self._siblings if tagged else self._folder).location
+            comm.warn(
+                f"No checkpoint is seen to use {some(paths)}. Another job may be saving there, or this mount may not "
+                f"show its manifest, so it is left. Once no other job runs, see `unified-ckpt clean {where}`."
+            )

@@ -1,0 +1,116 @@
+"""What this process knows of its own saves: the one that is pending, and its line in each folder.
+
+This is the package's only state that belongs to the process. A forked child starts with none of it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (registers its exit hook before ours)
+import multiprocessing
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Hashable
+
+from unified_ckpt.format.manifest import new_save_id
+from unified_ckpt.manager.descent import Line, Save
+from unified_ckpt.manager.survey import Survey
+from unified_ckpt.saving.background import Pending
+from unified_ckpt.saving.pool import StagingPool
+from unified_ckpt.storage import Store
+
+
+class Registry:
+    def __init__(self) -> None:
+        # It looks after a fork by itself.
+        self.pool = StagingPool()
+        self.reset()
+
+    def reset(self) -> None:
+        # Names this launch of the job in its manifests. Rank 0's counts.
+        self.launch = secrets.token_hex(8)
+        self.pending: Pending | None = None
+        # The threads that are inside a call to save.
+        self.saving: set[int] = set()
+        # The ids of the saves that the process has begun and not committed, and of those still being written.
+        self.uncommitted: set[str] = set()
+        self.writing: set[str] = set()
+        # The highest id that it has made or seen. Its next one sorts after it, whatever the clock says.
+        self.highest = ""
+        # By the absolute location of a run's folder.
+        self.lines: dict[str, Line] = {}
+        # The line that last saved or resumed. One that starts in another folder goes on from it.
+        self.recent = Line()
+        # The places where the process has started afresh. A save that turns up there later was out of its sight.
+        self.started_afresh: set[str] = set()
+        self.done_once: set[Hashable] = set()
+        self.failed_at_exit = False
+
+    def line_in(self, root: Store) -> Line:
+        return self.lines.setdefault(place_of(root), self.recent.continued_elsewhere())
+
+    def has_started_afresh(self, folder: Store) -> bool:
+        """In the folder, or in one above it."""
+        return any(_is_within(folder, place) for place in self.started_afresh)
+
+    def next_save(self, root: Store, name: str) -> Save:
+        self.highest = new_save_id(after=self.highest)
+        return self.line_in(root).next_save(name, self.highest, self.launch)
+
+    def take_stock(self, survey: Survey) -> None:
+        self.line_in(survey.root).take_stock(survey.saves(), survey.data_ids())
+        self.highest = max([self.highest, *survey.data_ids()])
+
+    def note_resume(self, folder: Store, save: Save) -> None:
+        self.recent = self.line_in(folder.parent()[0])
+        self.recent.resume_from(save)
+        self.highest = max(self.highest, save.id if save.has_id else "")
+        self.started_afresh = {place for place in self.started_afresh if not _is_within(folder, place)}
+
+    def first_time(self, what: Hashable) -> bool:
+        first = what not in self.done_once
+        self.done_once.add(what)
+        return first
+
+
+registry = Registry()
+os.register_at_fork(after_in_child=registry.reset)
+
+
+def place_of(store: Store) -> str:
+    """One text for the ways to spell a folder."""
+    return store.location if "://" in store.location else os.path.realpath(store.location)
+
+
+def _is_within(folder: Store, place: str) -> bool:
+    return f"{place_of(folder)}/".startswith(f"{place}/")
+
+
+def settle() -> None:
+    """Wait for the pending save. Raises its failure, unless a call of `wait` already has."""
+    if registry.pending is not None and not registry.pending.settled:
+        registry.pending.wait()
+
+
+def _at_exit() -> None:
+    try:
+        settle()
+    except Exception:
+        registry.failed_at_exit = True
+        if multiprocessing.parent_process() is not None:  # a forked child ends without the hooks of `atexit`
+            _exit_with_failure()
+
+
+# These hooks run last first, and the one of concurrent.futures stops all thread pools from taking work.
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+
+
+@atexit.register
+def _exit_with_failure() -> None:
+    # An exception in an exit hook leaves the status at 0, and a scheduler would take the job as saved.
+    if registry.failed_at_exit:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

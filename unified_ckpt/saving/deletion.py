@@ -1,0 +1,136 @@
+"""Deleting the files of one save, in an order that a kill cannot spoil. Only files that a save wrote are touched."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from pydantic import TypeAdapter, ValidationError
+
+from unified_ckpt.errors import CheckpointError, log
+from unified_ckpt.format.manifest import (
+    MANIFEST,
+    MOST_BYTES,
+    RANK_FILE,
+    DerivedFile,
+    FileName,
+    Summary,
+    data_folder,
+    save_ids,
+)
+from unified_ckpt.format.reader import derived_fault
+from unified_ckpt.saving.claims import DEAD, NOTE
+from unified_ckpt.storage import Store
+
+# In a save's data folder while it commits: the files with fixed names that a kill could leave in no manifest.
+_COPIES = "copies.json"
+_Copies = TypeAdapter(dict[FileName, DerivedFile])
+
+
+@contextmanager
+def best_effort() -> Iterator[None]:
+    """No checkpoint is the worse for a failure to delete, so that is only logged."""
+    try:
+        yield
+    except CheckpointError as error:
+        log.warning("Older files could not be cleared, and are left for a later save: %s", error)
+
+
+def note_copies(folder: Store, save_id: str, derived: Mapping[str, DerivedFile]) -> None:
+    """Record the copies that a save is about to publish, and those of the save that it replaces."""
+    copies = dict(derived)
+    with suppress(CheckpointError):
+        if replaced := Summary.read(folder):
+            copies = replaced.derived | copies
+    if copies:
+        folder.child(data_folder(save_id)).write(_COPIES, _Copies.dump_json(copies))
+
+
+def remove_stale_copies(folder: Store, save_id: str) -> None:
+    """Delete the noted copies that are not the committed save's. Their checksums prove that a save wrote them."""
+    data = folder.child(data_folder(save_id))
+    noted = data.read(_COPIES, MOST_BYTES)
+    if noted is None:
+        return
+    committed = Summary.read(folder)
+    live = committed.derived if committed else {}
+    with suppress(ValidationError):
+        copies = _Copies.validate_json(noted).items()
+        stale = [name for name, file in copies if live.get(name) != file and not derived_fault(folder, name, file)]
+        _remove_derived(folder, stale)
+    data.remove(_COPIES)
+
+
+def remove_committed(folder: Store, ids: Collection[str]) -> bool:
+    """Copies go first, while the manifest still names them. Data goes last, once nothing points at it.
+
+    Returns False, and deletes nothing, if another job has since committed a save that is not one of these.
+    """
+    committed = Summary.read(folder)
+    if committed and committed.id not in ids:
+        return False
+    for save_id in ids:
+        data = folder.child(data_folder(save_id))
+        if not data.is_link() and data.entries():
+            _mark_dead(data)
+    if committed:
+        _remove_derived(folder, committed.derived)
+        folder.remove(MANIFEST)
+    for save_id in ids:
+        remove_data(folder, save_id)
+    return True
+
+
+def remove_data(folder: Store, save_id: str) -> None:
+    """Delete a data folder that is known to be dead, and then the folder above it if nothing else is there."""
+    data = folder.child(data_folder(save_id))
+    if data.is_link():
+        return
+    if names := data.entries():
+        if DEAD not in names:
+            _mark_dead(data)
+        remove_stale_copies(folder, save_id)
+        with ThreadPoolExecutor(data.readers, "unified_ckpt-delete") as pool:
+            list(pool.map(data.remove, filter(RANK_FILE.fullmatch, names)))
+        for note in filter(NOTE.fullmatch, names):
+            data.remove(note)
+        data.tidy()
+        _tidy_unless_in_use(folder)
+        data.remove(DEAD)
+    remove_if_empty(folder, save_id)
+
+
+def remove_if_empty(folder: Store, save_id: str) -> None:
+    """Drop a data folder that holds no finished file. This needs no proof: a folder with files refuses to go."""
+    folder.child(data_folder(save_id)).tidy()
+    _tidy_unless_in_use(folder)
+
+
+def is_in_use(folder: Store) -> bool:
+    """Whether a save into the folder may be under way."""
+    return any(_has_notes(folder.child(data_folder(save_id))) for save_id in save_ids(folder.entries()))
+
+
+def _tidy_unless_in_use(folder: Store) -> None:
+    # The unpublished files beside the manifest may be those of a save that is about to commit.
+    if not is_in_use(folder):
+        folder.tidy()
+
+
+def _mark_dead(data: Store) -> None:
+    with suppress(CheckpointError):  # deleting must work on a full disk
+        data.write(DEAD, b"")
+
+
+def _has_notes(data: Store) -> bool:
+    return any(map(NOTE.fullmatch, data.entries()))
+
+
+def _remove_derived(folder: Store, names: Iterable[str]) -> None:
+    for name in names:
+        parents = [name[:at] for at in reversed(range(len(name))) if name[at] == "/"]
+        if not any(folder.child(parent).is_link() for parent in parents):
+            folder.remove(name)
+            for parent in parents:
+                folder.child(parent).tidy()
