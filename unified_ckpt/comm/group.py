@@ -337,6 +337,7 @@ def _own_session(process: int) -> int:
 
 
 def _describe(error: Exception) -> Failure:
-    if getattr(errors, type(error).__name__, None) is type(error):
-        return type(error).__name__, str(error)
+    for kind in type(error).__mro__:
+        if getattr(errors, kind.__name__, None) is kind:
+            return kind.__name__, str(error)
     return "RankError", f"{type(error).__name__}: {error}"
