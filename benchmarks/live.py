@@ -47,7 +47,8 @@ def meet():
         return next(dist.rendezvous("env://"))[0], {}
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    # Before torch 2.13, libuv's server could not take a bound socket.
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
     where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     return store, where | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 

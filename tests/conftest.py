@@ -25,8 +25,19 @@ def pytest_pyfunc_call(pyfuncitem):
     """On GPUs each test gets a process, since one that starts CUDA would keep all later ranks from it."""
     if ON_GPUS:
         arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-        process = multiprocessing.get_context("fork").Process(target=pyfuncitem.obj, kwargs=arguments)
+        context = multiprocessing.get_context("fork")
+        skipped = context.SimpleQueue()
+
+        def run():
+            try:
+                pyfuncitem.obj(**arguments)
+            except pytest.skip.Exception as skip:
+                skipped.put(skip.msg)
+
+        process = context.Process(target=run)
         process.start()
         process.join()
+        if not skipped.empty():
+            pytest.skip(skipped.get())
         assert process.exitcode == 0, "see the captured stderr"
         return True

@@ -26,6 +26,7 @@ def serve_stores_on_loopback(dist):
             else:
                 args = (args[0], port, *args[2:])
             kwargs["master_listen_fd"] = listener.detach()
+            kwargs["use_libuv"] = sys.modules["torch"].__version__ >= "2.13"  # earlier, it could not take a socket
         construct(store, *args, **kwargs)
 
     dist.TCPStore.__init__ = on_loopback

@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -30,6 +31,21 @@ def for_any_device(call):
 
 def nothing(*args, **kwargs):
     pass
+
+
+@cache
+def process_that_started_cuda():
+    return os.getpid()
+
+
+def start_cuda():
+    if process_that_started_cuda() != os.getpid():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+
+
+def set_device(device):
+    start_cuda()
+    accelerator.set_device_index(index(device))
 
 
 class Stream(torch.Stream):
@@ -79,6 +95,7 @@ def memory_info(device=None):
 
 
 def properties(device=None):
+    start_cuda()
     return SimpleNamespace(name="stand-in", major=9, minor=0, multi_processor_count=1, total_memory=memory_info()[1])
 
 
@@ -116,13 +133,13 @@ def install():
     vars(torch.cuda.random).update(generators)
     vars(torch.cuda).update(
         generators,
-        init=nothing,
-        _lazy_init=nothing,
+        init=start_cuda,
+        _lazy_init=start_cuda,
         is_available=lambda: True,
         is_initialized=lambda: any(map(native.has_context, DEVICES)),
         device_count=lambda: len(DEVICES),
         current_device=index,
-        set_device=lambda device: accelerator.set_device_index(index(device)),
+        set_device=set_device,
         device=DeviceContext,
         get_device_properties=properties,
         is_bf16_supported=lambda including_emulation=True: True,
