@@ -135,16 +135,24 @@ def _judge_other_ranks(runs, verdict):
     if changed := state.differences(resharded.state, saved.state):
         verdict.faults.append(f"on {OTHER_RANKS} ranks, {len(changed)} values were not restored: {changed[:5]}")
     # A resume that is only as good as stock's has left the unbroken run already.
-    goal = saved if verdict.same_layout != "stock" else runs.traces[OURS_RESUMED]
-    if resharded.rates != goal.rates[-len(resharded.rates) :] and not runs.case.subject.random:
-        verdict.faults.append(f"on {OTHER_RANKS} ranks, the rates are {resharded.rates}, not those of {goal.rates}")
+    goal = _resumed_part(runs.traces[OURS_RESUMED]) if verdict.same_layout == "stock" else _rest_of(saved, runs.case)
+    if not runs.case.subject.random:
+        verdict.faults += (f"on {OTHER_RANKS} ranks, {fault}" for fault in _training_faults(runs, resharded, goal))
+
+
+def _training_faults(runs, resharded, goal):
+    for name in ("rates", "events"):
+        got, expected = getattr(_resumed_part(resharded), name), getattr(goal, name)
+        if got != expected:
+            yield f"the {name} are {got}, not {expected}"
+            return
     gap = _loss_gap(resharded, goal)
-    if not gap <= LOSS_TOLERANCE and not runs.case.subject.random:
+    if not gap <= LOSS_TOLERANCE:
         runs.launch(OTHER_RANKS, [STOCK_ON_OTHER_RANKS])
         unbroken = runs.traces.get(STOCK_ON_OTHER_RANKS)
-        allowed = _loss_gap(unbroken, saved) if unbroken else 0
+        allowed = _loss_gap(unbroken, runs.traces[STOCK]) if unbroken else 0
         if not gap <= allowed:
-            verdict.faults.append(f"on {OTHER_RANKS} ranks, the loss is {gap:.2g} off; an unbroken run, {allowed:.2g}")
+            yield f"the loss is {gap:.2g} off, and that of an unbroken run {allowed:.2g}"
 
 
 def _refusal_faults(saved, refused):
@@ -159,7 +167,7 @@ def _loss_gap(got, expected):
     for series in ("losses", "evaluations"):
         wanted = dict(getattr(expected, series))
         gaps += [abs(loss - wanted[step]) for step, loss in getattr(got, series)]
-    return math.nan if any(map(math.isnan, gaps)) else max(gaps)
+    return math.nan if any(map(math.isnan, gaps)) else max(gaps, default=0)
 
 
 def _rest_of(unbroken, case):

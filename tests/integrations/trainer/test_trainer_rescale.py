@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support.trainers import Samples, Stream, assert_same_run, resumed_copy, run_trainer
-from unified_ckpt.integrations.trainer.position import Batch, Budget, DataPosition, continued, deal
+from unified_ckpt.integrations.trainer.position import Batch, DataPosition, RunLength, continued, deal
 
 SMALLER = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 
@@ -105,7 +105,7 @@ def test_any_chain_of_resizes_walks_each_epoch_once_and_ends_with_the_schedule()
     def fresh(length, epochs):
         batch = Batch(chance.randint(1, 5), chance.randint(1, 3), chance.randint(1, 4))
         last = epochs * -(-length // batch.total)
-        return DataPosition(batch, Budget(-1, epochs), last, length, length, schedule_steps=last)
+        return DataPosition(batch, RunLength(-1, epochs), last, length, length, schedule_steps=last)
 
     for _ in range(300):
         length, epochs = chance.randint(30, 200), chance.randint(1, 3)

@@ -10,29 +10,44 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, SeedableRandomSampler, skip_first_batches
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from unified_ckpt.integrations.trainer.position import DataPosition, deal
+from unified_ckpt.integrations.trainer.position import DataPosition, ceil_div, deal
 
 
 class LoaderInfo:
-    """What can be told about a prepared training loader."""
+    """What can be told about a prepared training loader.
 
-    def __init__(self, loader: Any, batch_size: int) -> None:
+    `wrapped_later` says that Trainer will not train on this loader itself, as under sequence parallelism.
+    """
+
+    def __init__(self, loader: Any, batch_size: int, wrapped_later: bool = False) -> None:
         self.loader = loader
-        batches: Any = getattr(loader, "batch_sampler", None)
-        self.shard = batches if isinstance(batches, BatchSamplerShard) else None
-        batches = batches if self.shard is None else batches.batch_sampler
-        self.sampler: Any = getattr(batches, "sampler", None)
-        self.drop_last = getattr(batches, "drop_last", False)
+        batch_sampler: Any = getattr(loader, "batch_sampler", None)
+        # What gives each rank its batches, if there are several ranks.
+        self.shard: Any = None
+        if isinstance(batch_sampler, BatchSamplerShard):
+            self.shard = batch_sampler
+            batch_sampler = batch_sampler.batch_sampler
+        self.sampler: Any = getattr(batch_sampler, "sampler", None)
+        self.drop_last = getattr(batch_sampler, "drop_last", False)
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
-        plain = type(batches) is BatchSampler and batches.batch_size == batch_size
+        plain = type(batch_sampler) is BatchSampler and batch_sampler.batch_size == batch_size
         # Whether batches are consecutive runs of the sampler's order, which we can deal out ourselves.
-        self.portable = plain and isinstance(loader, DataLoaderShard) and not self.streamed
+        self.portable = plain and isinstance(loader, DataLoaderShard) and not (self.streamed or wrapped_later)
 
-    def epoch_samples(self, round_size: int, rounds: int | None) -> int | None:
+    @property
+    def shuffle_seed(self) -> int | None:
+        return getattr(self.sampler, "initial_seed", None)
+
+    @shuffle_seed.setter
+    def shuffle_seed(self, seed: int) -> None:
+        self.sampler.initial_seed = seed
+
+    def epoch_samples(self, micro_total: int, micro_batches: int | None) -> int | None:
+        """The samples that an epoch trains on, padding included. None if the loader has no length."""
         padded = self.shard is not None and self.shard.even_batches
         if self.portable and not (padded or self.drop_last):
             return len(self.sampler)
-        return None if rounds is None else rounds * round_size
+        return None if micro_batches is None else micro_batches * micro_total
 
     def caveat(self, resized: bool) -> str | None:
         """Why the resumed run may see the samples in another order."""
@@ -41,8 +56,9 @@ class LoaderInfo:
         if not resized:
             return None
         if self.streamed:
-            by_shard = isinstance(self.loader, DataLoaderShard) and hasattr(self.loader.dataset, "n_shards")
-            return "the stream is split among workers or ranks" if by_shard or self.loader.num_workers > 1 else None
+            by_rank = isinstance(self.loader, DataLoaderShard) and hasattr(self.loader.dataset, "n_shards")
+            by_worker = self.loader.num_workers > 1
+            return "the stream is split among workers or ranks" if by_rank or by_worker else None
         if self.portable and isinstance(self.sampler, SeedableRandomSampler | SequentialSampler):
             return None
         chooser = self.loader if self.sampler is None else self.sampler
@@ -50,37 +66,47 @@ class LoaderInfo:
 
     def keeps_workers(self) -> bool:
         """Whether persistent workers are running from an earlier epoch."""
-        return getattr(getattr(self.loader, "base_dataloader", self.loader), "_iterator", None) is not None
+        torch_loader = getattr(self.loader, "base_dataloader", self.loader)
+        return getattr(torch_loader, "_iterator", None) is not None
 
-    def dealt(self, position: DataPosition, order_rng: torch.Tensor) -> Any:
-        """A loader over the rest of the position's epoch."""
-        loader = skip_first_batches(self.loader, 0)
+    def rest_of_epoch(self, position: DataPosition, order_rng: torch.Tensor) -> Any:
+        """A loader from the position to its epoch's end. `order_rng` is the generator's state to shuffle with."""
         rank, ranks = (0, 1) if self.shard is None else (self.shard.process_index, self.shard.num_processes)
-        loader.batch_sampler.batch_sampler = _Dealt(self.sampler, position, order_rng, rank, ranks)
+        loader = skip_first_batches(self.loader, 0)  # Accelerate's way to copy a loader
+        loader.batch_sampler.batch_sampler = _RestOfEpoch(self.sampler, position, order_rng, rank, ranks)
         return loader
 
 
-class _Dealt:
+class _RestOfEpoch:
+    """A batch sampler that gives one rank its share of each step's samples."""
+
     def __init__(self, sampler: Any, position: DataPosition, order_rng: torch.Tensor, rank: int, ranks: int) -> None:
-        self.sampler, self.position, self.order_rng, self.rank, self.ranks = sampler, position, order_rng, rank, ranks
-        self.batch_size, self.num_processes = position.batch.round // ranks, ranks
+        self.sampler = sampler
+        self.position = position
+        self.order_rng = order_rng
+        self.rank = rank
+        # Accelerate reads these two.
+        self.num_processes = ranks
+        self.batch_size = position.batch.micro_total // ranks
 
     def __len__(self) -> int:
-        return -(-self.position.samples_left(self.position.samples) // self.position.batch.round)
+        return ceil_div(self.position.samples_left(self.position.samples), self.position.batch.micro_total)
 
     def __iter__(self) -> Iterator[list[int]]:
-        position = self.position
+        order, batch, done = self._order(), self.position.batch, self.position.samples
+        end = done + self.position.samples_left(done)
+        for start in range(done, end, batch.total):
+            micro_batches = deal(min(batch.total, end - start), batch, self.num_processes)
+            for places in micro_batches[self.rank :: self.num_processes]:
+                # Padding wraps around to the epoch's first samples, as Accelerate's does.
+                yield [order[(start + place) % len(order)] for place in places]
+
+    def _order(self) -> list[int]:
         # Some samplers shuffle with the global generator, right after the loader has drawn its workers' seed.
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self.order_rng)
             draw_worker_seed()
-            order = list(self.sampler)
-        end = position.samples + position.samples_left(position.samples)
-        for start in range(position.samples, end, position.batch.total):
-            for places in deal(min(position.batch.total, end - start), position.batch, self.ranks)[
-                self.rank :: self.ranks
-            ]:
-                yield [order[(start + place) % len(order)] for place in places]
+            return list(self.sampler)
 
 
 def draw_worker_seed() -> None:
@@ -88,11 +114,12 @@ def draw_worker_seed() -> None:
     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-class Rest(IterableDataset):
+class RestOfStream(IterableDataset):
     """A stream from `count` samples in. The `skip` of Hugging Face's streams would turn their shuffling off."""
 
     def __init__(self, dataset: Any, count: int) -> None:
-        self.dataset, self.count = dataset, count
+        self.dataset = dataset
+        self.count = count
 
     def __iter__(self) -> Iterator[Any]:
         return islice(iter(self.dataset), self.count, None)

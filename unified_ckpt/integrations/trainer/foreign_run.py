@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from fractions import Fraction
 
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.integrations import pacing
 from unified_ckpt.integrations.trainer.position import DataPosition
 from unified_ckpt.source import Source
 
@@ -23,12 +23,10 @@ def position_from(fresh: DataPosition, step: int) -> DataPosition:
 @contextmanager
 def own_schedule(comm: RankGroup, job: Job, source: Source, program: str) -> Iterator[None]:
     """Move the job's schedule to the checkpoint's step, and keep its rates through a load."""
-    step, groups = source.catalog.step or 0, job.param_groups() or []
-    if job.scheduler is not None and not hasattr(job.scheduler, "patience"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
-            for _ in range(step):
-                job.scheduler.step()
+    step = source.catalog.step or 0
+    groups = job.param_groups() or []
+    if job.scheduler is not None:
+        pacing.fast_forward(job.scheduler, step)
     rates = [{key: value for key, value in group.items() if key in ("lr", "initial_lr")} for group in groups]
     yield
     saved = source.optimizer.groups[0].get("lr") if source.optimizer else None

@@ -24,12 +24,14 @@ from transformers.trainer_utils import has_length
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import preemption, saving
-from unified_ckpt.integrations.trainer.position import DataPosition
+from unified_ckpt.integrations.trainer.position import ceil_div
+from unified_ckpt.integrations.trainer.progress import Progress
 from unified_ckpt.integrations.trainer.session import Session, running
 
 _RELEASE = Version(transformers.__version__).release[:2]
 _TRAINER = "transformers.trainer:Trainer"
 _JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
+# Marks a loader that already starts at the right sample, so that Trainer must skip nothing.
 _POSITIONED = "_unified_positioned"
 
 # From which release on, on what, and the names.
@@ -45,7 +47,7 @@ REQUIRED_NAMES = [
     ),
     ("0", "transformers.trainer", "deepspeed_load_checkpoint() skip_first_batches(dataloader) TRAINER_STATE_NAME"),
     ("0", "transformers:TrainerState", "load_from_json(json_path) best_global_step stateful_callbacks"),
-    ("0", "transformers.trainer_callback:CallbackHandler", "on_train_end(args,state)"),
+    ("0", "transformers.trainer_callback:CallbackHandler", "on_epoch_end(args,state,control) on_train_end(args,state)"),
     ("0", "accelerate.data_loader:BatchSamplerShard", "batch_sampler even_batches process_index num_processes"),
     ("0", "accelerate.data_loader:SeedableRandomSampler", "initial_seed"),
     ("5", _JIT, "on_step_begin() on_pre_optimizer_step() on_step_end(args,state,control) on_epoch_end() jit_manager"),
@@ -64,8 +66,12 @@ REQUIRED_NAMES = [
 
 
 def install(patches: Patches) -> None:
-    (_install_in_parts if _RELEASE >= (5, 3) else _install_in_one_piece)(patches)
+    if _RELEASE >= (5, 3):
+        _hook_loop_of_methods(patches)
+    else:
+        _hook_loop_in_one_piece(patches)
     patches.wrap(Trainer, "_inner_training_loop", _loop)
+    patches.wrap(CallbackHandler, "on_epoch_end", _epoch_end)
     patches.wrap(transformers.trainer, "skip_first_batches", _skip_batches)
     if _RELEASE >= (5, 2):
         patches.wrap(transformers.trainer, "sort_checkpoints", _to_delete_at_the_end)
@@ -81,6 +87,11 @@ def _session(trainer: Any) -> Session | None:
     return session if session and session.trainer is trainer and (session.saves or session.source) else None
 
 
+def _session_of_callbacks(handler: Any) -> Session | None:
+    session = running.get()
+    return session if session and session.progress and session.trainer.callback_handler is handler else None
+
+
 def _loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (session := _session(trainer)) is None:
         return original(trainer, *args, **kwargs)
@@ -94,9 +105,9 @@ def _loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         if session.source:
             _show_state_file(session, kwargs.get("resume_from_checkpoint"))
-            if _RELEASE < (5, 3) and not _stretches(trainer):
+            if _RELEASE < (5, 3) and not _is_sequence_parallel(trainer):
                 get_loader = trainer.get_train_dataloader
-                session.until_begun.set(trainer, "get_train_dataloader", lambda: _Epochs(session, get_loader()))
+                session.until_begun.set(trainer, "get_train_dataloader", lambda: _SteeredLoader(session, get_loader()))
         return original(trainer, *args, **kwargs)
     finally:
         session.until_begun.undo()
@@ -116,26 +127,37 @@ def _show_state_file(session: Session, folder: str | None) -> None:
     session.until_begun.set(transformers.trainer, "TRAINER_STATE_NAME", str(copy))
 
 
-def _stretches(trainer: Any) -> bool:
-    """Sequence parallelism wraps the loader later, and takes several steps over each batch."""
+def _is_sequence_parallel(trainer: Any) -> bool:
+    """Trainer then wraps the loader later, and takes several steps over each batch."""
     return _RELEASE >= (5, 0) and trainer.get_sp_size() > 1
 
 
-def _plan(session: Session, loader: Any, rounds: int | None, last_step: int, epochs: int) -> tuple[DataPosition, int]:
-    """The data position, and the number of epochs that the run takes."""
-    stretched = _stretches(session.trainer)
-    position = session.plan(loader, rounds if has_length(loader) else None, last_step, stretched)
-    if stretched and position.rescaled and _RELEASE < (5, 3):
+def _plan(
+    session: Session, loader: Any, micro_batches: int | None, last_step: int, epochs: int
+) -> tuple[Progress, int]:
+    """From stock Trainer's counts: where the run starts, and the number of epochs that it takes."""
+    sequence_parallel = _is_sequence_parallel(session.trainer)
+    progress = session.plan(loader, micro_batches if has_length(loader) else None, last_step, sequence_parallel)
+    position = progress.position
+    if sequence_parallel and position.rescaled and _RELEASE < (5, 3):
         raise UnsupportedError(
             "With sequence parallelism, a resume with another global batch or dataset needs Transformers 5.3."
         )
-    changed = position.epoch_samples is not None and (position.resized or position.rescaled)
-    return position, position.epochs_needed if changed else epochs
+    counted_in_steps = position.budget.max_steps > 0 and position.epoch_samples is not None
+    if counted_in_steps and (position.resized or position.rescaled):
+        epochs = position.epochs_needed
+    return progress, epochs
+
+
+def _epoch_end(original: Original, handler: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    if session := _session_of_callbacks(handler):
+        session.end_epoch(control)
+    return original(handler, args, state, control, **kwargs)
 
 
 def _skip_batches(original: Original, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(dataloader, _Epochs):
-        dataloader.rest = _skip_batches(original, dataloader.rest, *args, **kwargs)
+    if isinstance(dataloader, _SteeredLoader):
+        dataloader.this_epoch = _skip_batches(original, dataloader.this_epoch, *args, **kwargs)
         return dataloader
     return dataloader if getattr(dataloader, _POSITIONED, False) else original(dataloader, *args, **kwargs)
 
@@ -146,129 +168,142 @@ def _to_delete_at_the_end(original: Original, *args: Any, **kwargs: Any) -> Any:
     return [] if session and session.keeps_only_best else original(*args, **kwargs)
 
 
-def _install_in_parts(patches: Patches) -> None:
-    patches.wrap(Trainer, "set_initial_training_values", _values)
+def _hook_loop_of_methods(patches: Patches) -> None:
+    patches.wrap(Trainer, "set_initial_training_values", _initial_values)
     patches.wrap(Trainer, "_init_training_state", _init_state)
     patches.wrap(Trainer, "_prepare_for_training", _prepare)
     patches.wrap(Trainer, "_run_epoch", _run_epoch)
 
 
-def _values(original: Original, trainer: Any, args: Any, dataloader: Any) -> Any:
+def _initial_values(original: Original, trainer: Any, args: Any, dataloader: Any) -> Any:
     values = original(trainer, args, dataloader)
     if (session := _session(trainer)) is None:
         return values
-    epochs, *others, rounds, last_step = values
-    position, epochs = _plan(session, dataloader, rounds, last_step, epochs)
-    return epochs, *others, rounds, position.last_step
+    epochs, *others, micro_batches, last_step = values
+    progress, epochs = _plan(session, dataloader, micro_batches, last_step, epochs)
+    return epochs, *others, micro_batches, progress.position.last_step
 
 
 def _init_state(original: Original, trainer: Any, last_step: int, steps: int, epochs: int, *args: Any) -> Any:
-    start = original(trainer, last_step, steps, epochs, *args)
+    """Returns the epoch to start in, and the micro batches to skip."""
+    stock_start = original(trainer, last_step, steps, epochs, *args)
     session = _session(trainer)
-    if session is None or session.source is None or (position := session.position) is None:
-        return start
-    return (
-        (epochs, 0)
-        if position.step >= last_step
-        else (position.epoch, position.steps_done * position.batch.accumulation)
-    )
+    if session is None or session.source is None or session.progress is None:
+        return stock_start
+    epoch, steps_done = session.progress.start(epochs)
+    return epoch, steps_done * session.progress.position.batch.accumulation
 
 
 def _prepare(original: Original, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
     if (session := _session(trainer)) is None:
         return original(trainer, max_steps, *args, **kwargs)
-    prepared = original(trainer, session.position.schedule_steps if session.position else max_steps, *args, **kwargs)
+    schedule_steps = session.progress.position.schedule_steps if session.progress else max_steps
+    prepared = original(trainer, schedule_steps, *args, **kwargs)
     saving.begin(session)
     return prepared
 
 
 def _run_epoch(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = _session(trainer)
+    if session is None or session.progress is None:
+        return original(trainer, *args, **kwargs)
     call = inspect.signature(original).bind(trainer, *args, **kwargs)
-    if session is not None and session.position is not None:
-        given = call.arguments
-        resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
-        loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
-        if span := session.span(resuming):
-            setattr(loader, _POSITIONED, True)
-            given.update(train_dataloader=loader, steps_in_epoch=sum(span), steps_trained_in_current_epoch=span.done)
-            given["num_update_steps_per_epoch"] = -(-sum(span) // session.position.batch.accumulation)
+    given = call.arguments
+    resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
+    loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
+    if length := session.progress.epoch_length(resuming):
+        setattr(loader, _POSITIONED, True)
+        given.update(
+            train_dataloader=loader,
+            steps_in_epoch=length.total,
+            steps_trained_in_current_epoch=length.done,
+            num_update_steps_per_epoch=ceil_div(length.total, session.progress.position.batch.accumulation),
+        )
     return original(*call.args, **call.kwargs)
 
 
-def _install_in_one_piece(patches: Patches) -> None:
-    patches.wrap(Trainer, "set_initial_training_values", _values_in_one_piece)
+def _hook_loop_in_one_piece(patches: Patches) -> None:
+    patches.wrap(Trainer, "set_initial_training_values", _initial_values_in_one_piece)
     patches.wrap(TrainerState, "init_training_references", _before_callbacks)
     patches.wrap(CallbackHandler, "on_epoch_begin", _epoch_begin)
 
 
-class _Epochs:
+class _SteeredLoader:
     """Stands in for a resumed run's loader, which the loop asks for its length and its batches once an epoch."""
 
     def __init__(self, session: Session, loader: Any) -> None:
-        self.session, self.loader, self.rest = session, loader, loader
+        self.session = session
+        self.loader = loader
+        # What the current epoch trains on, and its number. None until the first one begins.
+        self.this_epoch = loader
         self.epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
 
     def __len__(self) -> int:
-        span = self.session.span(resuming=self.epoch is None)  # asked just before the epoch begins
-        return sum(span) if span else len(self.loader)
+        assert self.session.progress is not None
+        length = self.session.progress.epoch_length(resuming=self.epoch is None)  # asked just before the epoch begins
+        return length.total if length else len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         # 4.57 sets the epoch before it skips batches, and the loader that skips them starts at epoch 0.
-        if self.epoch is not None and hasattr(self.rest, "set_epoch"):
-            self.rest.set_epoch(self.epoch)
-        return iter(self.rest)
+        if self.epoch is not None and hasattr(self.this_epoch, "set_epoch"):
+            self.this_epoch.set_epoch(self.epoch)
+        return iter(self.this_epoch)
 
-    def begin(self) -> None:
-        assert self.session.position is not None
+    def begin_epoch(self) -> None:
+        progress = self.session.progress
+        assert progress is not None
         resuming = self.epoch is None and self.session.source is not None
-        self.epoch = self.session.position.epoch if self.epoch is None else self.epoch + 1
-        self.rest = self.session.begin_epoch(self.epoch, self.loader, resuming)
-        if self.session.span(resuming):
-            setattr(self.rest, _POSITIONED, True)
+        self.epoch = progress.first_epoch if self.epoch is None else self.epoch + 1
+        self.this_epoch = self.session.begin_epoch(self.epoch, self.loader, resuming)
+        if progress.epoch_length(resuming):
+            setattr(self.this_epoch, _POSITIONED, True)
 
 
-class _Position(int):
-    """The steps of an epoch. The loop divides the saved step by it to find its place, which we know better."""
+class _StepsPerEpoch(int):
+    """The loop divides the saved step by this number to find where it stands, which we know better."""
 
-    epoch = steps = 0
+    epoch = 0
+    steps_done = 0
 
     def __rfloordiv__(self, step: int) -> int:
         return self.epoch
 
     def __rmod__(self, step: int) -> int:
-        return self.steps
+        return self.steps_done
 
 
-def _values_in_one_piece(original: Original, trainer: Any, args: Any, dataloader: Any, total: int) -> Any:
+def _initial_values_in_one_piece(original: Original, trainer: Any, args: Any, dataloader: Any, total: int) -> Any:
     if (session := _session(trainer)) is None:
         return original(trainer, args, dataloader, total)
-    session.epochs = dataloader if isinstance(dataloader, _Epochs) else _Epochs(session, dataloader)
-    epochs, steps, *others, rounds, last_step = original(trainer, args, session.epochs.loader, total)
-    position, epochs = _plan(session, session.epochs.loader, rounds, last_step, epochs)
-    start = _Position(steps)
-    start.epoch, start.steps = (
-        (position.epoch, position.steps_done) if position.step < position.last_step else (epochs, 0)
-    )
-    span = session.span(resuming=True)
+    steered = dataloader if isinstance(dataloader, _SteeredLoader) else _SteeredLoader(session, dataloader)
+    session.steered_loader = steered
+    epochs, steps, *others, micro_batches, last_step = original(trainer, args, steered.loader, total)
+    progress, epochs = _plan(session, steered.loader, micro_batches, last_step, epochs)
+    if steered is not dataloader:
+        # Under sequence parallelism the loop reads its own loader, which we cannot empty for an epoch that is over.
+        progress.epoch_end_due = False
+    steps_per_epoch = _StepsPerEpoch(steps)
+    steps_per_epoch.epoch, steps_per_epoch.steps_done = progress.start(epochs)
+    if length := progress.epoch_length(resuming=True):
+        micro_batches = length.total
     # The scheduler is built for the last of these. `_before_callbacks` gives the state the true last step.
-    return epochs, start, *others, sum(span) if span else rounds, position.schedule_steps
+    return epochs, steps_per_epoch, *others, micro_batches, progress.position.schedule_steps
 
 
 def _before_callbacks(original: Original, state: Any, trainer: Any, max_steps: int, *args: Any) -> None:
-    if (session := _session(trainer)) is None or session.position is None:
+    if (session := _session(trainer)) is None or session.progress is None:
         return original(state, trainer, max_steps, *args)
-    original(state, trainer, session.position.last_step, *args)
-    if trainer.callback_handler.train_dataloader is session.epochs:
-        trainer.callback_handler.train_dataloader = session.epochs.loader
+    original(state, trainer, session.progress.position.last_step, *args)
+    if trainer.callback_handler.train_dataloader is session.steered_loader:
+        trainer.callback_handler.train_dataloader = session.steered_loader.loader
     return saving.begin(session)
 
 
 def _epoch_begin(original: Original, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    control, session = original(handler, *args, **kwargs), running.get()
-    if session and session.epochs is not None and session.trainer.callback_handler is handler:
-        session.epochs.begin()
+    control = original(handler, *args, **kwargs)
+    if session := _session_of_callbacks(handler):
+        session.steered_loader.begin_epoch()
     return control
