@@ -21,9 +21,10 @@ from unified_ckpt.format.rank_file import entry_name, own_entry_name, write_rank
 from unified_ckpt.format.safetensors import Computed, from_bytes
 from unified_ckpt.format.tensor_table import TensorTable
 from unified_ckpt.fragment import STATE, WEIGHT, WORKING, Key, TensorInfo
-from unified_ckpt.geometry import Box
+from unified_ckpt.geometry import Box, Shape
 from unified_ckpt.options import Options
 from unified_ckpt.planning import lossy
+from unified_ckpt.planning.balance import balance
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Store
 
@@ -76,17 +77,19 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], options: Op
 def _whole_layouts(
     tensors: Mapping[Key, TensorInfo], encodings: Mapping[Key, str], ranks: int
 ) -> tuple[list[Layout], dict[Key, int]]:
-    load = [0] * ranks
+    """Each tensor whole in one rank's file. Returns the layouts, and the number of each tensor's."""
+    # Tensors that are encoded together share an entry, and so a file.
+    entries = dict.fromkeys(tuple(members(key, encodings.get(key))) for key in tensors)
+    places: dict[tuple[Shape, int], int] = {}
     numbers: dict[Key, int] = {}
-    found: dict[tuple[Any, int], int] = {}
-    for key, info in sorted(tensors.items(), key=lambda item: -item[1].nbytes):
-        if key not in numbers:
-            rank = load.index(min(load))
-            load[rank] += info.nbytes
-            numbers |= dict.fromkeys(members(key, encodings.get(key)), found.setdefault((info.shape, rank), len(found)))
-    return [
-        Layout(shape, *(([], []) if 0 in shape else ([Box.whole(shape)], [rank]))) for shape, rank in found
-    ], numbers
+    for rank, share in enumerate(balance(entries, ranks, lambda keys: tensors[keys[0]].nbytes)):
+        for keys in share:
+            number = places.setdefault((tensors[keys[0]].shape, rank), len(places))
+            numbers |= dict.fromkeys(keys, number)
+    layouts = [
+        Layout(shape, [], []) if 0 in shape else Layout(shape, [Box.whole(shape)], [rank]) for shape, rank in places
+    ]
+    return layouts, numbers
 
 
 def _encoded(states: dict[str, Any]) -> dict[Key, torch.Tensor]:
