@@ -15,19 +15,19 @@ from tests.support.faults import advance, resumed_step, save_steps, scheduled_en
 from tests.support.ranks import error_of, logged, run_ranks
 from unified_ckpt import OptionError, RankError
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.comm.group import _own_session
+from unified_ckpt.comm.messages import _own_session
 
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr("unified_ckpt.comm.group._GRACE_SECONDS", 0.5)
+    monkeypatch.setattr("unified_ckpt.comm.messages._GRACE_SECONDS", 0.5)
 
 
 @pytest.mark.parametrize("caller", [0, 1])
 def test_a_save_on_one_rank_alone_says_that_all_must_call_and_the_job_goes_on(tmp_path, caller):
     def work():
         engine = scheduled_engine(Layout(2, 2), 1)
-        with logged() as warnings, mock.patch("unified_ckpt.comm.group._QUIET_SECONDS", 0.1):
+        with logged() as warnings, mock.patch("unified_ckpt.comm.messages._QUIET_SECONDS", 0.1):
             error = error_of(engine.save_unified, tmp_path, timeout=0.3) if dist.get_rank() == caller else None
         assert any("Still waiting for rank 1" in warning for warning in warnings) == (dist.get_rank() == caller == 0)
         assert resumed_step(engine, tmp_path, save_steps(engine, tmp_path, 1)) == 1
@@ -112,9 +112,9 @@ def test_messages_that_a_dead_job_left_in_the_store_are_ignored():
         with comm.operation("work"):
             comm.barrier()
         if comm.rank == 1:
-            comm._put("post/1", ("work", 1, None, "stale", b"mark"))
-            comm._put("answer", (None, ["stale", "stale"]))
-            comm._store.set("ready/1", "mark")
+            comm._messenger._put("post/1", ("work", 1, None, "stale", b"mark"))
+            comm._messenger._put("answer", (None, ["stale", "stale"]))
+            comm._messenger._store.set("ready/1", "mark")
         for late in (1, 0):
             _own_session.cache_clear()
             dist.barrier()

@@ -10,7 +10,7 @@ from transformers.optimization import Adafactor
 
 from tests.support.engines import Layout, adamw, make_engine, micro_step
 from tests.support.ranks import run_ranks
-from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.messages import Messenger
 
 
 class Many(nn.Module):
@@ -25,8 +25,8 @@ class Many(nn.Module):
 @pytest.mark.parametrize("optimizer", [adamw, partial(Adafactor, lr=1e-2, relative_step=False)], ids=["adam", "opaque"])
 def test_a_ranks_messages_do_not_grow_with_the_tensors(tmp_path, optimizer):
     def work():
-        sent, put = [], RankGroup._put
-        RankGroup._put = lambda comm, key, message: (
+        sent, put = [], Messenger._put
+        Messenger._put = lambda comm, key, message: (
             sent.append(len(marshal.dumps(message, 2))),
             put(comm, key, message),
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 
@@ -22,13 +24,25 @@ def runs_on(device: torch.device, group: dist.ProcessGroup | None = None) -> boo
     return device.type != "cpu" and backends_of(group).get(device.type, "gloo") != "gloo"
 
 
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for every stream of the accelerators that hold these tensors."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)
+
+
+def refused_backend() -> str | None:
+    """The job's backend, if it cannot be served. With the switch off, such a job is left to the stock code."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    return next((backend for backend in backends_of().values() if backend in _WITHOUT_STORE), None)
+
+
 def check_backend() -> None:
-    for backend in backends_of().values():
-        if backend in _WITHOUT_STORE:
-            raise UnsupportedError(
-                f"Unified checkpoints do not support torch.distributed's {backend!r} backend, which has no store for "
-                "the ranks' messages. Use 'nccl' or 'gloo'. Both work under mpirun too."
-            )
+    if backend := refused_backend():
+        raise UnsupportedError(
+            f"Unified checkpoints do not support torch.distributed's {backend!r} backend, which has no store for "
+            "the ranks' messages. Use 'nccl' or 'gloo'. Both work under mpirun too."
+        )
 
 
 def check_device(device: torch.device) -> None:

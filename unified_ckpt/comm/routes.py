@@ -2,7 +2,8 @@
 
 NCCL makes a communicator at a group's first collective, and connects an algorithm or a pair of ranks at its first
 use. Each takes device memory for good, out of torch's sight. `reduce` and `broadcast` always use the ring, which
-training's own broadcasts and all-gathers connect, so they are the only collectives here.
+training's own broadcasts and all-gathers connect, so they are the only collectives here. A group on which training
+only all-reduces, such as HSDP's replicas, may have used its tree alone: there they add the ring's two neighbours.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import JobStateError, MismatchError, OptionError
 from unified_ckpt.format.manifest import MANIFEST
@@ -144,6 +145,8 @@ def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool) -> dict[s
 
 def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if input_dir is None and not accelerator.project_configuration.automatic_checkpoint_naming:
+        return original(accelerator, input_dir, *args, **kwargs)
+    if _options(accelerator) is None and refused_backend():
         return original(accelerator, input_dir, *args, **kwargs)
     options = _options(accelerator) or Options()
     comm = RankGroup(options.timeout)

@@ -12,6 +12,7 @@ from deepspeed import DeepSpeedEngine
 from unified_ckpt.adapters.deepspeed import WATCHERS, EngineJob
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state
@@ -198,6 +199,8 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
     tag = None if given["tag"] is None else str(given["tag"])
     options = configured(engine)
+    if options is None and refused_backend():
+        return original(engine, *args, **kwargs)
     request = with_options(request_for(*(given[flag] for flag in flags)), options or Options())
     comm = RankGroup((options or Options()).timeout)
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 import torch.distributed as dist
 import xxhash
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.backends import synchronize
 from unified_ckpt.comm.routes import DeviceLinks
 from unified_ckpt.fragment import Fragment, Key
 from unified_ckpt.planning.balance import balance
 from unified_ckpt.source import Source
 
+# A smaller fragment is quicker to read again than to send.
 _WORTH_SENDING = 1 << 18
 
 
@@ -59,8 +62,7 @@ def fill(comm: RankGroup, source: Source, fragments: list[Fragment], rank: int |
 
 def _synchronize(fragments: list[Fragment]) -> None:
     """Reads land from other threads, which are not in the caller's stream."""
-    for device in {fragment.data.device for fragment in fragments if not fragment.data.is_cpu}:
-        torch.accelerator.synchronize(device)
+    synchronize(fragment.data for fragment in fragments)
 
 
 def _plan(
@@ -85,6 +87,7 @@ def _plan(
 
 
 def _sendable(source: Source, fragments: list[Fragment], device: torch.device) -> dict[Key, Fragment]:
+    """The fragments that could travel as they are, in one order on all ranks."""
     counts = Counter(fragment.key for fragment in fragments)
     sendable = {}
     for fragment in sorted(fragments, key=lambda fragment: fragment.key):
@@ -96,6 +99,7 @@ def _sendable(source: Source, fragments: list[Fragment], device: torch.device) -
 
 
 def _wanted_by_all(comm: RankGroup, source: Source, sendable: dict[Key, Fragment]) -> list[Key]:
+    """The tensors that every rank wants whole and in one dtype, as under DDP."""
     whole = [
         (*key, str(fragment.data.dtype))
         for key, fragment in sendable.items()
@@ -105,7 +109,8 @@ def _wanted_by_all(comm: RankGroup, source: Source, sendable: dict[Key, Fragment
     candidates = comm.broadcast(whole)
     mine = set(whole)
     answers, _ = comm.distinct(bytes(entry in mine for entry in candidates))
-    return [Key(name, slot) for (name, slot, _), *wanted in zip(candidates, *answers) if all(wanted)]
+    wanted_by_all = map(all, zip(*answers))
+    return [Key(name, slot) for name, slot, _ in compress(candidates, wanted_by_all)]
 
 
 def _replicas(comm: RankGroup, wanted: list[Fragment]) -> tuple[list[int], bool]:
@@ -137,6 +142,7 @@ def _pass_round_on_host(group: dist.ProcessGroup, rank: int, replicated: _Replic
     shares = [replicated.by_reader.get(reader, []) for reader in ranks]
     place = ranks.index(rank)
     before, after = ranks[place - 1], ranks[(place + 1) % len(ranks)]
+    # A rank first sends the share that it read, and then each share that it has just received.
     for turn in range(len(ranks) - 1):
         moves = [group.send([_bytes(fragment)], after, 0) for fragment in shares[place - turn]]
         moves += [group.recv([_bytes(fragment)], before, 0) for fragment in shares[place - turn - 1]]

@@ -11,6 +11,7 @@ from itertools import cycle
 import torch
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.backends import synchronize
 from unified_ckpt.comm.routes import Route
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import WINDOW_BYTES, Output, Slab, Wanted, aligned, render, windows
@@ -76,6 +77,8 @@ def live_slabs(comm: RankGroup, plan: SavePlan, wanted: Sequence[Wanted]) -> Gen
         arriving = _windows_by_host(comm, plan, wanted)
     else:
         arriving = _windows_by_device(comm, plan, wanted, route, links.device)
+    # The thread below is not in the caller's stream, so it would not wait for what is queued there.
+    synchronize(fragment.data for fragments in plan.held.values() for fragment in fragments)
     # A new thread starts on the first device, where it would make a context.
     set_device = partial(torch.accelerator.set_device_index, links.device.index) if links.device.index else None
     with closing(arriving), ThreadPoolExecutor(1, "unified_ckpt-gather", set_device) as pool:

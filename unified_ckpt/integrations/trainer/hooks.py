@@ -16,6 +16,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
+from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import CheckpointError, OptionError, UnsupportedError, log, some
 from unified_ckpt.format.reader import UnifiedSource
@@ -108,7 +109,10 @@ def _refuse_backend(trainer: Any) -> None:
 
 
 def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    session = Session(trainer, options_of(trainer.args))
+    options = options_of(trainer.args)
+    if options is None and refused_backend():
+        return original(trainer, resume_from_checkpoint, *args, **kwargs)
+    session = Session(trainer, options)
     with ExitStack() as stack:
         if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
             stack.enter_context(batches.applied(trainer, session.resume_from(*found)))
