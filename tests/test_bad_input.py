@@ -1,6 +1,5 @@
 """Each mistake gets one clear error on every rank, and nothing saved is lost."""
 
-import collections
 import json
 
 import pytest
@@ -71,7 +70,7 @@ def test_wrong_calls_are_refused_on_every_rank_and_lose_nothing(tmp_path):
             "same tag": save(tag=f"rank{dist.get_rank()}"),
             "'../out' is not a plain name": save(tag="../out"),
             "'/tmp' is not a plain name": save(tag="/tmp"),
-            "client_state['meters'][1]": save(client_state={"meters": [1, collections.deque() if last else 2]}),
+            "client_state['meters'][1]": save(client_state={"meters": [1, object() if last else 2]}),
             f"Did you mean {folder}?": error_of(engine.load_unified, tmp_path / "run"),
             "cat.png": error_of(engine.load_unified, tmp_path / "photos"),
             "global_step3?": error_of(engine.load_unified, folder, "global_step4"),

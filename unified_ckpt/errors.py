@@ -1,6 +1,8 @@
 """The exception family, and the logger that the whole package shares."""
 
+import functools
 import logging
+import os
 from collections.abc import Iterable
 
 log = logging.getLogger("unified_ckpt")
@@ -48,6 +50,13 @@ class StorageError(CheckpointError, OSError):
 
 class RankError(CheckpointError):
     """A rank is absent, out of step, or failed with an exception from outside this family."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Once on each node, for code that has no rank group to warn through."""
+    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        log.warning(message)
 
 
 def listing(lines: Iterable[str], most: int = 20) -> str:

@@ -21,6 +21,9 @@ STATE = "state"  # a section of small state, as bytes
 
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
 
+# An empty section that says that another one holds a `pathlib` path, which a reader of format 1 takes for damage.
+USES_PATHS = "uses_paths"
+
 _CAST_AT_ONCE = 1 << 22  # elements
 
 Role = Literal["parameter", "frozen", "buffer", "state"]
@@ -37,7 +40,7 @@ class Key(NamedTuple):
 
 def format_version(key: Key) -> int:
     """The oldest version of the format whose readers do right by a checkpoint that has this tensor."""
-    return 1
+    return 2 if key == Key(USES_PATHS, STATE) else 1
 
 
 class TensorInfo(NamedTuple):

@@ -33,7 +33,11 @@ INTEGRATIONS = (
     Integration(
         "deepspeed",
         "deepspeed",
-        ("unified_ckpt.adapters.deepspeed", "unified_ckpt.integrations.engine"),
+        (
+            "unified_ckpt.adapters.deepspeed",
+            "unified_ckpt.integrations.engine",
+            "unified_ckpt.integrations.zero_to_fp32",
+        ),
         refusals.guard_engine,
     ),
     Integration("accelerate", "accelerate", ("unified_ckpt.integrations.accelerator",), refusals.guard_accelerator),

@@ -55,8 +55,10 @@ def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
         comm.warn(replicas.report(gaps))
         states[sections.REPLICAS] = gaps
     tensors, fragments = dict(capture.catalog.tensors), list(capture.fragments)
-    for name, value in states.items():
-        data = from_bytes(bytearray(small_state.encode(value, name)), torch.uint8)
+    if sections.CLIENT_STATE in states:
+        states[sections.CLIENT_STATE] = small_state.simplified(states[sections.CLIENT_STATE], sections.CLIENT_STATE)
+    for name, encoded in small_state.encode_sections(states).items():
+        data = from_bytes(bytearray(encoded), torch.uint8)
         tensors[Key(name, STATE)] = TensorInfo(tuple(data.shape), data.dtype)
         fragments.append(Fragment(Key(name, STATE), Box.whole(data.shape), data))
     fragments += _edited_copies(comm, tensors, fragments)

@@ -93,7 +93,8 @@ def _whole_layouts(
 
 
 def _encoded(states: dict[str, Any]) -> dict[Key, torch.Tensor]:
-    return {Key(n, STATE): from_bytes(bytearray(small_state.encode(v, n)), torch.uint8) for n, v in states.items()}
+    encoded = small_state.encode_sections(states)
+    return {Key(name, STATE): from_bytes(bytearray(data), torch.uint8) for name, data in encoded.items()}
 
 
 def _own_copies(source: Source, first: dict[Key, torch.Tensor]) -> tuple[list[RankEntries], set[Key]]:

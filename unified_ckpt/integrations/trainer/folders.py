@@ -15,6 +15,7 @@ from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.options import CONFIG
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, Store, open_store
 
@@ -55,6 +56,7 @@ def _opened(source: Source, needs_optimizer: bool) -> tuple[Source, dict[str, An
     if needs_optimizer and sections.OPTIMIZER not in states and not source.lacks_optimizer:
         raise MismatchError(
             f"{source.path} holds no optimizer state, as with save_only_model, so the run cannot be resumed. "
-            "To train on from its weights, open it with from_pretrained."
+            "To start a new run from its weights, open it with from_pretrained. To go on from its step with a new "
+            f'optimizer, set "load_optimizer_states" to false in {CONFIG}.'
         )
     return source, states[sections.TRAINER]

@@ -30,7 +30,6 @@ from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.search import Locator
 from unified_ckpt.saving.save import Contents
-from unified_ckpt.source import Request
 from unified_ckpt.storage import Store, open_store
 
 _WEIGHT_FILES = (model_folder.WEIGHTS_FILE, model_folder.ADAPTER_FILE, "pytorch_model.bin", "adapter_model.bin")
@@ -122,7 +121,7 @@ def load_best(session: Session) -> bool:
         locator = Locator(comm, path)
         if not locator.holds_unified(None) and (session.source is None or session.source.format == "unified"):
             return False
-        weights_only = Request(optimizer=False, scheduler=False, progress=False, rng=False)
+        weights_only = dataclasses.replace(session.request(), optimizer=False, scheduler=False, progress=False)
         load(comm, session.job(), locator.newest(), weights_only)
     return True
 
@@ -134,6 +133,12 @@ def _find_best_again(session: Session) -> None:
             places = run_folder(session, session.trial).path(os.path.basename(recorded)), recorded
             found = [place for place in places if _exists(session, place)]
             session.trainer.state.best_model_checkpoint = found[0] if found else None
+            if not found:
+                session.comm.warn(
+                    f"The best checkpoint so far, {recorded}, is gone. Its metric of "
+                    f"{session.trainer.state.best_metric} is still the one to beat. Unless a later checkpoint does, "
+                    "load_best_model_at_end has nothing to load, and the run ends with its last weights."
+                )
 
 
 def keep_only_best(session: Session) -> None:
