@@ -6,7 +6,8 @@ Not seeing a manifest proves nothing: a listing may be stale, and another job ma
 - the committed save in the same folder lists it among those that it replaced;
 - this process began it, and has stopped writing it;
 - we have renamed one of its `writing` notes, after which it cannot commit (see `saving.claims`);
-- all processes that could commit it have ended, on this machine and through this mount.
+- all processes that could commit it have ended, and the mount that they wrote through shows that they did not: their
+  manifest still has its temporary name, or another is in its place.
 
 Each holds only if the manifest, read by name once more, is not this save's.
 """
@@ -19,11 +20,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from unified_ckpt.errors import CheckpointError
-from unified_ckpt.format.manifest import RANK_FILE, Summary, data_folder
+from unified_ckpt.format.manifest import MANIFEST, RANK_FILE, Summary, data_folder
 from unified_ckpt.manager.registry import registry
 from unified_ckpt.manager.survey import Folder, Survey, listed
 from unified_ckpt.saving import claims, deletion
 from unified_ckpt.storage import LocalStore, Store
+from unified_ckpt.storage.base import is_unpublished
 
 State = Literal[
     "dead",  # there is proof
@@ -53,6 +55,8 @@ class Leftover:
     size: int = 0
     has_tombstone: bool = False
     has_rank_files: bool = False
+    # Whether its folder has a manifest that was written and not published.
+    has_staged_manifest: bool = False
     notes: dict[str, _Note] = field(default_factory=dict)
 
     @property
@@ -82,7 +86,8 @@ class Leftover:
         ended = all(
             note.liveness != "unknown" and note.same_mount and note.count_in_all == len(notes) for note in notes
         )
-        return "dead" if ended else "committing"
+        unpublished = self.has_staged_manifest or self.folder.saves or not isinstance(self.data, LocalStore)
+        return "dead" if ended and unpublished else "committing"
 
 
 def find(survey: Survey, own: str | None, only_own: bool = False) -> list[Leftover]:
@@ -146,10 +151,11 @@ def _look_into(leftover: Leftover) -> tuple[str, str, Any]:
         # A note that is renamed during the listing can be missed under both names. Asked for in this order, it is not.
         entries = listed(data, [claims.writing_note(0), claims.committing_note(0)])
         notes = tuple(tuple(_read_note(data, name)) for name in sorted(entries) if claims.NOTE.fullmatch(name))
+        staged = any(is_unpublished(name, MANIFEST) for name in leftover.folder.store.entries())
     except CheckpointError:
         return leftover.folder.name, leftover.save_id, None
     size = sum(size or 0 for size in entries.values())
-    seen = size, claims.DEAD in entries, any(map(RANK_FILE.fullmatch, entries)), notes
+    seen = size, claims.DEAD in entries, any(map(RANK_FILE.fullmatch, entries)), staged, notes
     return leftover.folder.name, leftover.save_id, None if data.is_link() else seen
 
 
@@ -160,10 +166,11 @@ def _read_note(data: Store, name: str) -> _Note:
     return _Note(name, owner.liveness(), owner.notes, owner.mount == claims.mount_of(data))
 
 
-def _add(leftover: Leftover, size: int, tombstone: bool, rank_files: bool, notes: Iterable[Any]) -> None:
+def _add(leftover: Leftover, size: int, tombstone: bool, rank_files: bool, staged: bool, notes: Iterable[Any]) -> None:
     leftover.size += size
     leftover.has_tombstone |= tombstone
     leftover.has_rank_files |= rank_files
+    leftover.has_staged_manifest |= staged
     for note in map(_Note._make, notes):
         # Only the node that a note's process ran on knows whether it has ended.
         if note.name not in leftover.notes or note.liveness != "unknown":

@@ -66,7 +66,10 @@ def _select(survey: Survey, policy: RetentionPolicy, newest: Save) -> tuple[list
     counted = [save for folder in survey.folders.values() if (save := _counted(folder, policy))]
     spared = {newest.name, *(save.name for save in counted if save.name in policy.spared)}
     others = [save for save in counted if save.name != newest.name]
-    own = newest_first([newest, *(save for save in others if newest.comes_after(save))])
+    # Pinned saves do not count, but the line goes through them.
+    pinned = [save for folder in survey.folders.values() if (save := folder.save) and save.protected]
+    line = newest_first([newest, *(s for s in others + pinned if s.name != newest.name and newest.comes_after(s))])
+    own = [save for save in line if not save.protected]
     inherited = newest_first(save for save in others if newest.knows(save) and not newest.comes_after(save))
     ranked = [save.name for save in own + inherited if save.name not in spared]
     expired = ranked[max(policy.keep - len(spared), 0) :]

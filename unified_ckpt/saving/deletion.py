@@ -21,7 +21,7 @@ from unified_ckpt.format.manifest import (
 )
 from unified_ckpt.format.reader import derived_fault
 from unified_ckpt.saving.claims import DEAD, NOTE
-from unified_ckpt.storage import Store
+from unified_ckpt.storage import LocalStore, Store
 
 # In a save's data folder while it commits: the files with fixed names that a kill could leave in no manifest.
 _COPIES = "copies.json"
@@ -70,13 +70,9 @@ def remove_committed(folder: Store, ids: Collection[str]) -> bool:
     committed = Summary.read(folder)
     if committed and committed.id not in ids:
         return False
-    for save_id in ids:
-        data = folder.child(data_folder(save_id))
-        if not data.is_link() and data.entries():
-            _mark_dead(data)
     if committed:
         _remove_derived(folder, committed.derived)
-        folder.remove(MANIFEST)
+        _uncommit(folder, committed.id)
     for save_id in ids:
         remove_data(folder, save_id)
     return True
@@ -110,6 +106,18 @@ def remove_if_empty(folder: Store, save_id: str) -> None:
 def is_in_use(folder: Store) -> bool:
     """Whether a save into the folder may be under way."""
     return any(_has_notes(folder.child(data_folder(save_id))) for save_id in save_ids(folder.entries()))
+
+
+def _uncommit(folder: Store, save_id: str) -> None:
+    """Remove the manifest, and leave a tombstone by which a later job can finish a deletion that was killed."""
+    data = folder.child(data_folder(save_id))
+    if not data.is_link() and data.entries():
+        # In one step, or a mount that hides the manifest would take the data from under it. A bucket hides nothing.
+        if isinstance(folder, LocalStore):
+            folder.move(MANIFEST, f"{data_folder(save_id)}/{DEAD}")
+            return
+        _mark_dead(data)
+    folder.remove(MANIFEST)
 
 
 def _tidy_unless_in_use(folder: Store) -> None:

@@ -43,7 +43,7 @@ def assert_resumed(record, unbroken, step):
     [
         (1, "fsync", "checkpoint-4/unified-", 2),
         pytest.param(0, "replace", f"checkpoint-4/{MANIFEST}", 2, marks=slow),
-        pytest.param(0, "unlink", f"checkpoint-2/{MANIFEST}", 4, marks=slow),
+        pytest.param(0, "replace", "/dead", 4, marks=slow),
     ],
 )
 def test_a_rank_killed_mid_save_with_a_limit_of_one(unbroken, tmp_path, victim, call, place, step):

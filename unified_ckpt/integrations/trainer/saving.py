@@ -23,7 +23,7 @@ from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
-from unified_ckpt.integrations.trainer import folders
+from unified_ckpt.integrations.trainer import folders, hub
 from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session, registered_parts
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
@@ -99,7 +99,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
             open_store(local).tidy()
     if args.push_to_hub and not options.remote_dir:
         settle()
-        trainer._push_from_checkpoint(local)
+        hub.push_checkpoint(trainer, local)
 
 
 def write_model_description(session: Session) -> None:
