@@ -1,36 +1,19 @@
 """The `unified-ckpt` command. Nothing here imports torch until there is work to do."""
 
-import gc
-import json
-import logging
 import math
 import os
-import re
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich import progress
-from rich.console import Console
 
-from unified_ckpt import __version__, errors
+from unified_ckpt import __version__
 from unified_ckpt.cli import printing
-from unified_ckpt.errors import OptionError, log
+from unified_ckpt.cli.terminal import running, stop_on_signals
+from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
+from unified_ckpt.errors import OptionError
 
 DIFFERENT = 1
-# Any other error of the package gives 5.
-EXIT_CODES = {
-    OptionError: 2,
-    errors.CheckpointNotFoundError: 3,
-    errors.CorruptCheckpointError: 4,
-    errors.StorageError: 6,
-}
-_interrupted = threading.Event()
 
 app = typer.Typer(
     help="Inspect, verify, compare, export and convert checkpoints: unified, DeepSpeed, DCP, Transformers, "
@@ -43,13 +26,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-Format = Enum("Format", {name: name for name in ("unified", "universal")}, type=str)  # type: ignore[misc]
-Keys = Enum("Keys", {name: name for name in ("name", "index")}, type=str)  # type: ignore[misc]
+
+
+class Format(str, Enum):
+    unified = "unified"
+    universal = "universal"
+
+
+class Keys(str, Enum):
+    by_name = "name"
+    by_index = "index"
+
+
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 _WHERE = "A checkpoint, or the run's folder for its latest. A path or a URL."
 Path = Annotated[str, typer.Argument(help=_WHERE, show_default=False)]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="The checkpoint's folder inside the run's.")]
+Part = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of the checkpoint's further models, in place of the main one.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an earlier output.")]
 Config = Annotated[
@@ -80,18 +76,24 @@ def _options(
 
 
 @app.command()
-def inspect(path: Path, tag: Tag = None, config: Config = None, facts: Facts = None, as_json: Json = False) -> None:
-    """Show the format, step, layout, optimizer and sizes, and what is absent."""
-    with _session(as_json, warnings=False) as (commands, _):
-        report = commands.inspect(_open(path, tag, config, facts))
+def inspect(
+    path: Path, tag: Tag = None, part: Part = None, config: Config = None, facts: Facts = None, as_json: Json = False
+) -> None:
+    """Show the format, step, layout, optimizer and sizes, and what is absent, of each model."""
+    with running(as_json, warnings=False):
+        from unified_ckpt.cli import commands, inspection
+
+        report = inspection.inspect(commands.open_checkpoint(path, tag=tag, part=part, config=config, facts=facts))
     printing.show(report, as_json, printing.inspection)
 
 
 @app.command()
-def verify(path: Path, tag: Tag = None, facts: Facts = None, as_json: Json = False) -> None:
-    """Check every checksum, and that the files cover every tensor."""
-    with _session(as_json) as (commands, bars):
-        report = commands.verify(_open(path, tag, None, facts), bars)
+def verify(path: Path, tag: Tag = None, part: Part = None, facts: Facts = None, as_json: Json = False) -> None:
+    """Check every checksum, and that the files cover every tensor, of each model."""
+    with running(as_json) as bars:
+        from unified_ckpt.cli import commands
+
+        report = commands.verify(commands.open_checkpoint(path, tag=tag, part=part, facts=facts), bars)
     printing.show(report, as_json, printing.verdict)
 
 
@@ -101,17 +103,26 @@ def diff(
     second: Path,
     tolerance: Annotated[float, typer.Option(min=0, help="Absolute differences up to this count as none.")] = 0.0,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave out the optimizer and the step.")] = False,
+    part: Annotated[str | None, typer.Option(metavar="NAME", help="Compare only this part of both.")] = None,
+    first_part: Annotated[str | None, typer.Option(metavar="NAME", help="Take this part of FIRST.")] = None,
+    second_part: Annotated[str | None, typer.Option(metavar="NAME", help="Take this part of SECOND.")] = None,
     names: Names = None,
     config: Config = None,
     facts: Facts = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two checkpoints of any formats and layouts, tensor by tensor."""
-    with _session(as_json) as (commands, bars):
+    """Compare two checkpoints of any formats and layouts, tensor by tensor, and part by part."""
+    with running(as_json) as bars:
+        from unified_ckpt.cli import commands
+
         if math.isnan(tolerance):
             raise OptionError("Bad value nan for --tolerance: expected a number.")
-        a, b = (_open(path, None, config, facts, names) for path in (first, second))
-        report = commands.diff(a, b, tolerance, weights_only, bars)
+        chosen = [part if own is None else own for own in (first_part, second_part)]
+        a, b = (
+            commands.open_checkpoint(path, part=name, config=config, facts=facts, names=names)
+            for path, name in zip((first, second), chosen)
+        )
+        report = commands.diff(a, b, tolerance, weights_only, chosen == [None, None], bars)
     printing.show(report, as_json, printing.differences)
     raise typer.Exit(0 if report["equal"] else DIFFERENT)
 
@@ -125,14 +136,14 @@ def export(
     model: Annotated[
         str | None, typer.Option(metavar="DIR", help="Write a folder that Transformers or PEFT opens.")
     ] = None,
-    keys: Annotated[Keys, typer.Option(help="Index the optimizer file by parameter name, or as torch does.")] = Keys[
-        "name"
-    ],
+    keys: Annotated[
+        Keys, typer.Option(help="Index the optimizer file by parameter name, or as torch does.")
+    ] = Keys.by_name,
     masters: Annotated[bool, typer.Option("--masters", help="Add the fp32 weights to the optimizer file.")] = False,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default, as trained.")] = None,
     max_shard_size: Annotated[
         str, typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Such as 500MB or 2GiB.")
-    ] = "5GB",
+    ] = SHARD_SIZE,
     exclude_frozen: Annotated[
         bool,
         typer.Option(
@@ -143,27 +154,26 @@ def export(
     config: Config = None,
     facts: Facts = None,
     tag: Tag = None,
+    part: Part = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write one optimizer file, a model folder, or both."""
-    with _session(as_json) as (commands, bars):
+    with running(as_json) as bars:
+        from unified_ckpt.cli import commands
+
         if optimizer is None and model is None:
             raise OptionError("Say what to write: --optimizer FILE, --model DIR, or both.")
         cast, shard_bytes = _dtype(dtype), _size(max_shard_size, "--max-shard-size")
-        source = _open(path, tag, config, facts, names or (None if model is None else "transformers"), "file")
-        report: dict[str, Any] = {}
-        # The optimizer file may be meant to lie in the model's folder, which must not exist before.
-        write_optimizer = optimizer is not None and commands.export_optimizer(
-            source, optimizer, keys.value, masters, force
-        )
+        file = folder = None
+        if optimizer is not None:
+            file = commands.OptimizerExport(optimizer, keys.value, masters)
         if model is not None:
-            report |= commands.export_model(source, model, cast, shard_bytes, not exclude_frozen, force, bars)
-        if write_optimizer:
-            report |= write_optimizer(bars)
-    printing.show(
-        report, as_json, lambda report: (f"Wrote {report[key]}" for key in ("model", "optimizer") if key in report)
-    )
+            folder = commands.ModelExport(model, cast, shard_bytes, with_frozen=not exclude_frozen)
+            names = names or "transformers"
+        source = commands.open_checkpoint(path, tag=tag, part=part, config=config, facts=facts, names=names, to="file")
+        report = commands.export(source, file, folder, force, bars)
+    printing.show(report, as_json, printing.exported)
 
 
 @app.command()
@@ -175,7 +185,7 @@ def convert(
         int | None,
         typer.Option(min=1, max=3, help="With --to universal: the stage of a job on DeepSpeed 0.20.3 or older."),
     ] = None,
-    weights_only: Annotated[
+    allow_no_optimizer: Annotated[
         bool, typer.Option("--allow-no-optimizer", help="Go on if the optimizer state is lost or has no names.")
     ] = False,
     precision: Annotated[
@@ -191,6 +201,7 @@ def convert(
     config: Config = None,
     facts: Facts = None,
     tag: Tag = None,
+    part: Part = None,
     force: Force = False,
     as_json: Json = False,
     input_folder: Annotated[str | None, typer.Option("--input_folder", help="As for ds_to_universal: SOURCE.")] = None,
@@ -204,18 +215,28 @@ def convert(
     ] = False,
 ) -> None:
     """Rewrite a checkpoint in the unified format, smaller if asked, or for stock DeepSpeed. Resuming needs neither."""
-    with _session(as_json) as (commands, bars):
-        shrinking = {"optimizer_precision": precision, "save_master_weights": not no_masters}
-        options = commands.Options().updated(shrinking, "the flags")
+    with running(as_json) as bars:
+        from unified_ckpt.cli import commands
+
+        options = commands.shrinking(precision, masters=not no_masters)
         paths = [path for path in (input_folder, source, destination, output_folder) if path is not None]
         if len(paths) != 2:
             raise OptionError(f"Expected a checkpoint to read and a folder to write, got {len(paths)} paths.")
-        universal = to.value == "universal" if to else output_folder is not None
-        opened = _open(paths[0], tag, config, facts, names, "universal" if universal else "unified")
-        report = commands.convert(opened, paths[1], universal, zero_stage, weights_only, options, force, bars)
-    printing.show(
-        report, as_json, lambda report: [f"Wrote {report['path']} ({report['format']}) from {report['source']}"]
-    )
+        target = to or (Format.unified if output_folder is None else Format.universal)
+        if target is Format.universal and (options.optimizer_precision != "exact" or no_masters):
+            raise OptionError(
+                "The universal format is always exact. Leave out the flags that shrink, or --to universal."
+            )
+        if target is Format.unified and zero_stage is not None:
+            raise OptionError("The unified format loads at any stage. Leave out --zero-stage, or pass --to universal.")
+        opened = commands.open_checkpoint(
+            paths[0], tag=tag, part=part, config=config, facts=facts, names=names, to=target.value
+        )
+        if target is Format.universal:
+            report = commands.to_universal(opened, paths[1], allow_no_optimizer, zero_stage, force, bars)
+        else:
+            report = commands.to_unified(opened, paths[1], allow_no_optimizer, options, force, bars)
+    printing.show(report, as_json, printing.converted)
 
 
 @app.command()
@@ -227,13 +248,14 @@ def selftest(
     as_json: Json = False,
 ) -> None:
     """Prove saving, resuming and gathering on this cluster: torchrun ... -m unified_ckpt selftest --folder DIR"""
-    with _session(as_json) as (commands, _):
+    with running(as_json):
+        from unified_ckpt.options import Options
         from unified_ckpt.selftest import supervisor
 
         passed = supervisor.selftest(
             folder,
             checkpoint_bytes=_size(size, "--size"),
-            timeout=commands.Options().updated({"timeout": timeout}, "the flags").timeout,
+            timeout=Options().updated({"timeout": timeout}, "the flags").timeout,
             node_local=node_local,
             as_json=as_json,
         )
@@ -242,64 +264,8 @@ def selftest(
 
 
 def main() -> None:
-    def stop(number: int, frame: Any) -> None:
-        _interrupted.set()
-        sys.exit(128 + number)  # unwinds, which removes what was half written
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    stop_on_signals()
     app(prog_name="unified-ckpt")
-
-
-def _open(path: str, tag: str | None, config: str | None, given: list[str] | None, *target: str | None) -> Any:
-    from unified_ckpt.importers.translation import prepared
-    from unified_ckpt.manager.search import open_source
-
-    facts = {name.strip().replace("-", "_"): value for name, _, value in (fact.partition("=") for fact in given or ())}
-    return prepared(open_source(path, tag, facts | ({} if config is None else {"config": config})), *target)
-
-
-@contextmanager
-def _session(as_json: bool, warnings: bool = True) -> Iterator[tuple[Any, Callable[[str, int], Any]]]:
-    """The commands and a maker of progress bars. Warnings go to stderr, and errors become exit codes."""
-    # Collecting garbage among torch's imports, and again at exit, takes a fifth of a short command.
-    gc.disable()
-    from unified_ckpt.cli import commands
-
-    gc.freeze()
-    gc.enable()
-
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    display = progress.Progress(
-        "{task.description}", *columns, console=console, transient=True, disable=not console.is_terminal
-    )
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: console.print(f"warning: {record.getMessage()}") if warnings else None  # type: ignore[method-assign]
-
-    def bars(label: str, total: int) -> Callable[[int], None]:
-        task = display.add_task(label, total=total)
-
-        def advance(count: int) -> None:
-            if _interrupted.is_set():
-                raise KeyboardInterrupt  # stops the threads that are still reading and writing
-            display.advance(task, count)
-
-        return advance
-
-    log.addHandler(handler)
-    try:
-        with display:
-            yield commands, bars
-    except errors.CheckpointError as error:
-        code = next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 5)
-        if as_json:
-            print(json.dumps({"error": type(error).__name__, "message": str(error), "exit_code": code}))
-        else:
-            console.print(f"{type(error).__name__}: {error}")
-        raise typer.Exit(code) from None
-    finally:
-        log.removeHandler(handler)
 
 
 def _dtype(text: str | None) -> str | None:
@@ -310,8 +276,7 @@ def _dtype(text: str | None) -> str | None:
 
 
 def _size(text: str, flag: str) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
-    if size < 1:
-        raise OptionError(f"Bad value {text!r} for {flag}: expected a size such as 500MB or 2GiB.")
-    return size
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise OptionError(f"Bad value {text!r} for {flag}: expected a size such as 500MB or 2GiB.") from None

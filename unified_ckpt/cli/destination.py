@@ -2,62 +2,81 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import signal
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from unified_ckpt.conventions.model_config import HOME_FILES, TRAINER_STATE
 from unified_ckpt.errors import OptionError, StorageError, some
-from unified_ckpt.exporters.outputs import WRITERS, Output, stored_slabs, windows
-from unified_ckpt.source import Progress, Source
+from unified_ckpt.format.manifest import DATA_FOLDER, MANIFEST
+from unified_ckpt.source import Source
 from unified_ckpt.storage import LocalStore, Store, open_store
+from unified_ckpt.storage.local import sync_folder
 
-_SIDE_FILE = re.compile(
-    r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template)\.\w+|.*\.(model|tiktoken)"
-    r"|(configuration|modeling|tokenization|processing)_\w+\.py|trainer_state\.json"
+
+@dataclass(frozen=True)
+class OutputKind:
+    """Patterns for the names that one kind of output has in its folder. Other files there are the user's."""
+
+    # The files by which a reader finds the output.
+    entry_points: str
+    # The files and folders that those lead to.
+    data: str
+
+    def is_entry_point(self, name: str) -> bool:
+        return re.fullmatch(self.entry_points, name) is not None
+
+    def owns(self, name: str) -> bool:
+        return self.is_entry_point(name) or re.fullmatch(self.data, name) is not None
+
+
+UNIFIED = OutputKind(re.escape(MANIFEST), DATA_FOLDER.pattern)
+UNIVERSAL = OutputKind(r".*_model_states\.pt", "zero")
+MODEL_FOLDER = OutputKind(
+    r"(pytorch_|adapter_)?model\.(safetensors|bin)(\.index\.json)?", r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)"
 )
 
 
-def refuse_existing(store: Store, names: Sequence[str], source: Source, force: bool) -> None:
+def refuse_existing(store: Store, names: Collection[str], source: Source, force: bool) -> None:
     """`names` are those in the way."""
-    if not force and names:
+    if not names:
+        return
+    if not force:
         raise OptionError(f"{store.location} already has {some(sorted(names))}. Pass --force to replace what is there.")
-    if store.identity() == open_store(source.path).identity() and names:
+    if any(store.identity() == open_store(model.path).identity() for model in (source, *source.parts.values())):
         raise OptionError(f"{store.location} is the checkpoint being read, which is never changed. Write elsewhere.")
 
 
 @contextmanager
-def folder_for(store: Store, source: Source, force: bool, stale: str) -> Iterator[Store]:
-    """A folder to fill. Afterwards, what an earlier output left under the names that match `stale` is gone."""
-    before = store.entries()
-    refuse_existing(store, list(before), source, force)
+def folder_for(store: Store, source: Source, force: bool, kind: OutputKind) -> Iterator[Store]:
+    """A folder to fill. If the block succeeds, its files take the place of an earlier output of this kind."""
+    existing = store.entries()
+    refuse_existing(store, existing, source, force)
     if not isinstance(store, LocalStore):
         # Objects cannot be renamed. Each output writes the file that makes it readable last.
-        if any(re.fullmatch(stale, name) for name in before):
+        if any(map(kind.owns, existing)):
             raise OptionError(f"{store.location} holds an earlier output, which --force replaces on disks only.")
         yield store
         return
     target = Path(store.location).resolve()
     if target.is_file():
         raise OptionError(f"Expected a folder to write, and {store.location} is a file.")
+    store.check_writable()
     # A folder that exists may be a mount point, or lie in one that cannot be written.
     staging = (target if target.exists() else target.parent) / f".{secrets.token_hex(8)}.partial"
     try:
         yield LocalStore(str(staging))
-        if not target.exists():
-            staging.rename(target)
-            return
-        written = sorted(os.listdir(staging), key=lambda name: name.endswith(".json"))
-        for name in (name for name in before if name in written or re.fullmatch(stale, name)):
-            (target / name).rename(staging / f".old-{name}")
-        for name in written:
-            (staging / name).rename(target / name)
+        with _signals_deferred():
+            if target.exists():
+                _swap(staging, target, kind)
+            else:
+                staging.rename(target)
+                sync_folder(str(target.parent))
     except OSError as error:
         if error.errno is None:
             raise
@@ -66,30 +85,63 @@ def folder_for(store: Store, source: Source, force: bool, stale: str) -> Iterato
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_all(source: Source, store: Store, outputs: Sequence[Output], progress: Progress | None = None) -> None:
-    """The last output is written after all the others."""
+def _swap(staging: Path, target: Path, kind: OutputKind) -> None:
+    """Move the new files in. The old ones are deleted only after the last, and return if a rename fails."""
+    old, new = set(os.listdir(target)), sorted(os.listdir(staging))
+    entry_points = [name for name in new if kind.is_entry_point(name)]
+    rest = [name for name in new if name not in entry_points]
+    # One rename of the entry point turns the old output into the new, unless the two have data under one name.
+    # Then the old entry points go first, so that even a kill leaves no mix that could be read as a whole.
+    overlaps = len(entry_points) > 1 or any(name in old and kind.owns(name) for name in rest)
+    in_the_way = [name for name in sorted(old) if overlaps and kind.is_entry_point(name)]
 
-    def write(share: Sequence[Output]) -> None:
-        # One stream for many small files reads them together, into one buffer.
-        stream = stored_slabs(source, [wanted for output in share for wanted in output.wanted], progress)
-        for output in share:
-            count = sum(len(window) for window in windows(source.catalog, output.wanted))
-            with store.writing(output.name, output.most_bytes) as sink:
-                output.render(sink.write, itertools.islice(stream, count))
+    replaced = staging.with_suffix(".replaced")
+    moves = [(target / name, replaced / name) for name in in_the_way]
+    for name in rest:
+        if name in old:
+            moves.append((target / name, replaced / name))
+        moves.append((staging / name, target / name))
+    moves += [(staging / name, target / name) for name in entry_points]
 
-    with ThreadPoolExecutor(WRITERS) as pool:
-        list(pool.map(write, [outputs[:-1][first::WRITERS] for first in range(WRITERS)]))
-    write(outputs[-1:])
+    replaced.mkdir()
+    done: list[tuple[Path, Path]] = []
+    try:
+        for origin, destination in moves:
+            origin.rename(destination)
+            done.append((origin, destination))
+    except OSError as error:
+        _undo(done, replaced, error)
+        raise
+    sync_folder(str(target))
+    # Entry points first, for the same reason.
+    for name in sorted(old - {*new, *in_the_way}, key=kind.is_entry_point, reverse=True):
+        if kind.owns(name):
+            (target / name).rename(replaced / name)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
-def side_files(homes: Sequence[Store], trainer: bool) -> dict[str, bytes]:
-    """The config and tokenizer files of the folders that hold a config, and Trainer's own if wanted."""
-    files: dict[str, bytes] = {}
-    for home in homes:
-        entries = home.entries()
-        if entries.keys() & HOME_FILES:
-            for name, size in entries.items():
-                wanted = _SIDE_FILE.fullmatch(name) and name not in files and (trainer or name != TRAINER_STATE)
-                if wanted and size is not None and size < 64 << 20:
-                    files[name] = home.read(name, size) or b""
-    return files
+def _undo(moves: list[tuple[Path, Path]], replaced: Path, cause: OSError) -> None:
+    try:
+        for origin, destination in reversed(moves):
+            destination.rename(origin)
+    except OSError:
+        raise StorageError(
+            f"Cannot write {replaced.parent}: {cause.strerror}. Files of the earlier output could not be put back, "
+            f"and are in {replaced}."
+        ) from cause
+    replaced.rmdir()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """A request to stop takes effect after the block."""
+    received: list[int] = []
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    handlers = {number: signal.signal(number, lambda number, frame: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for pending in received:
+            signal.raise_signal(pending)

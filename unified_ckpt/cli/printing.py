@@ -6,12 +6,15 @@ from typing import Any
 
 from rich import filesize
 
-from unified_ckpt import errors
+from unified_ckpt.errors import listing, some
 
+Report = dict[str, Any]
 _MOST_LINES = 20
+_KIND_LABELS = {"parameter": "trained", "buffer": "buffers", "optimizer": "moments"}
+_SETTINGS = ("lr", "weight_decay", "betas", "momentum")
 
 
-def show(report: dict[str, Any], as_json: bool, lines: Callable[[dict[str, Any]], Any]) -> None:
+def show(report: Report, as_json: bool, lines: Callable[[Report], Iterator[str]]) -> None:
     if as_json:
         # JSON has no infinity, and settings may be tensors.
         text = json.dumps(report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
@@ -20,50 +23,74 @@ def show(report: dict[str, Any], as_json: bool, lines: Callable[[dict[str, Any]]
         print("\n".join(lines(report)))
 
 
-def inspection(report: dict[str, Any]) -> Iterator[str]:
-    optimizer, layout = report["optimizer"], [f"{report['world_size']} rank(s)", *report["layout"].values()]
-    rows = [
-        ("path", report["path"]),
-        ("format", report["format"]),
-        ("lossy", report["lossy"] and ", ".join(f"{key}={value}" for key, value in report["lossy"].items())),
-        ("step", report["step"]),
-        ("saved by", ", ".join(layout)),
-    ]
+def inspection(report: Report) -> Iterator[str]:
+    rows = [("path", report["path"]), ("format", report["format"]), *_model_rows(report)]
+    yield from (f"{label:<10} {value}" for label, value in rows)
+    for part in report["parts"].values():
+        yield ""
+        yield from (f"{label:<10} {value}" for label, value in _model_rows(part))
+
+
+def _model_rows(report: Report) -> Iterator[tuple[str, Any]]:
+    if report["part"] is not None:
+        yield "part", repr(report["part"])
+    if report["lossy"]:
+        yield "lossy", ", ".join(f"{key}={value}" for key, value in report["lossy"].items())
+    if report["step"] is not None:
+        yield "step", report["step"]
+    yield "saved by", ", ".join([f"{report['world_size']} rank(s)", *report["layout"].values()])
     for kind, count in report["elements"].items():
-        label = {"parameter": "trained", "buffer": "buffers", "optimizer": "moments"}.get(kind, kind)
-        rows.append((label, f"{count:,} elements, {filesize.decimal(report['bytes'][kind])}"))
-    if optimizer:
-        steps = f" at step {errors.some(optimizer['steps'])}" if optimizer["steps"] else ""
-        rows.append(
-            (
-                "optimizer",
-                f"{optimizer['class'] or 'class unknown'}: {errors.some(optimizer['state']) or 'no state'}{steps}",
-            )
-        )
-        for group in optimizer["groups"]:
-            settings = (f", {key} {group[key]}" for key in ("lr", "weight_decay", "betas", "momentum") if key in group)
-            rows.append(("group", f"{group['params']} parameters{''.join(settings)}"))
-    rows += [("tied", f"{alias} = {name}") for alias, name in list(report["ties"].items())[:_MOST_LINES]]
-    rows += [("holds", errors.some(report["sections"], _MOST_LINES) or None)]
-    rows += [*(("absent", text) for text in report["absent"]), *(("note", text) for text in report["notes"])]
-    return (f"{label:<10} {value}" for label, value in rows if value is not None)
+        yield _KIND_LABELS.get(kind, kind), f"{count:,} elements, {filesize.decimal(report['bytes'][kind])}"
+    if report["optimizer"]:
+        yield from _optimizer_rows(report["optimizer"])
+    for alias, name in list(report["ties"].items())[:_MOST_LINES]:
+        yield "tied", f"{alias} = {name}"
+    if report["sections"]:
+        yield "holds", some(report["sections"], _MOST_LINES)
+    yield from (("absent", text) for text in report["absent"])
+    yield from (("note", text) for text in report["notes"])
 
 
-def verdict(report: dict[str, Any]) -> Iterator[str]:
-    yield f"{report['path']} is whole: {filesize.decimal(report['bytes'])} read."
+def _optimizer_rows(optimizer: Report) -> Iterator[tuple[str, str]]:
+    steps = f" at step {some(optimizer['steps'])}" if optimizer["steps"] else ""
+    yield "optimizer", f"{optimizer['class'] or 'class unknown'}: {some(optimizer['state']) or 'no state'}{steps}"
+    for group in optimizer["groups"]:
+        settings = "".join(f", {key} {group[key]}" for key in _SETTINGS if key in group)
+        yield "group", f"{group['params']} parameters{settings}"
+
+
+def verdict(report: Report) -> Iterator[str]:
+    yield f"{report['path']} is whole{_with_parts(report)}: {filesize.decimal(report['bytes'])} read."
     if unchecked := report["without_checksums"]:
-        yield f"Only the size was checked of files that carry no checksums:{errors.listing(unchecked)}"
+        yield f"Only the size was checked of files that carry no checksums:{listing(unchecked)}"
 
 
-def differences(report: dict[str, Any]) -> Iterator[str]:
+def differences(report: Report) -> Iterator[str]:
     worst = sorted(report["tensors"].items(), key=lambda item: -item[1]["largest"])
-    parts = {
-        "Tensors that differ": [
-            f"{name}: by up to {d['largest']:.3g}, in {d['elements']:,} elements" for name, d in worst
-        ],
-        "Values that differ": [f"{name}: {a} and {b}" for name, (a, b) in report["values"].items()],
-        f"Only in {report['first']}": report["only_in_first"],
-        f"Only in {report['second']}": report["only_in_second"],
-    }
-    yield from (f"{title}:{errors.listing(lines, _MOST_LINES)}" for title, lines in parts.items() if lines)
+    lists = [
+        (
+            "Tensors that differ",
+            [f"{name}: by up to {gap['largest']:.3g}, in {gap['elements']:,} elements" for name, gap in worst],
+        ),
+        ("Values that differ", [f"{name}: {a} and {b}" for name, (a, b) in report["values"].items()]),
+    ]
+    for side in ("first", "second"):
+        parts = [f"the part {name!r}" for name in report[f"parts_only_in_{side}"]]
+        lists.append((f"Only in {report[side]}", parts + report[f"only_in_{side}"]))
+    yield from (f"{title}:{listing(lines, _MOST_LINES)}" for title, lines in lists if lines)
     yield f"{len(worst):,} of {report['compared']:,} tensors differ. The largest difference is {report['largest']:.3g}."
+    for name, part in report["parts"].items():
+        yield f"\nPart {name!r}"
+        yield from differences(part)
+
+
+def exported(report: Report) -> Iterator[str]:
+    return (f"Wrote {report[key]}" for key in ("model", "optimizer") if key in report)
+
+
+def converted(report: Report) -> Iterator[str]:
+    yield f"Wrote {report['path']} ({report['format']}) from {report['source']}{_with_parts(report)}"
+
+
+def _with_parts(report: Report) -> str:
+    return f", with the parts {', '.join(map(repr, report['parts']))}" if report.get("parts") else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,7 +16,12 @@ from unified_ckpt.storage import Store, open_store
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 TRAINER_STATE = "trainer_state.json"
+# PEFT saves this adapter in the folder itself, and each other in a subfolder of its name.
+DEFAULT_ADAPTER = "default"
+PEFT_PREFIX = "base_model.model."  # what a PeftModel puts before its base's names
 # A folder that has one of these is where a model's config and tokenizer files belong.
 HOME_FILES = frozenset([CONFIG, ADAPTER_CONFIG, TRAINER_STATE])
 # Models whose names and layouts on the Hub are those in memory.
@@ -37,8 +43,11 @@ def read_json(store: Store, name: str) -> dict[str, Any]:
 
 def homes(source: Source) -> list[Store]:
     """Where config files are looked for: the folder that the user named, and the checkpoint's or else the one above."""
-    store = open_store(source.path)
-    own = store if HOME_FILES & store.entries().keys() else store.parent()[0]
+    own = open_store(source.path)
+    if not HOME_FILES & own.entries().keys():
+        with suppress(PermissionError):  # the user's rights may end at the checkpoint
+            above = own.parent()[0]
+            own = above if HOME_FILES & above.entries().keys() else own
     given = str(source.facts.get("config") or "")
     if not given:
         return [own]
@@ -54,6 +63,19 @@ def find(source: Source, name: str) -> dict[str, Any]:
     return next((found for store in homes(source) if (found := read_json(store, name))), {})
 
 
+def adapters(source: Source) -> dict[str, dict[str, Any]]:
+    """The config of each PEFT adapter among the weights, by the adapter's name. The default one comes first."""
+    words = {word for name in source.catalog.weights() for word in name.split(".")}
+    # The files beside a checkpoint are its main model's, and a part may be a whole model.
+    default = find(source, ADAPTER_CONFIG) if source.part is None or DEFAULT_ADAPTER in words else {}
+    found = {DEFAULT_ADAPTER: default} if default else {}
+    for home in homes(source):
+        for name, size in sorted(home.entries().items()):
+            if size is None and name in words and (config := read_json(home.child(name), ADAPTER_CONFIG)):
+                found.setdefault(name, config)
+    return found
+
+
 def is_saved_as_it_is(source: Source) -> bool:
     """Whether this is plainly a whole model of a common family, which spares the seconds that importing one takes."""
     doubtful = source.catalog.omitted or source.facts.get("config") or source.format == "transformers"
@@ -63,12 +85,16 @@ def is_saved_as_it_is(source: Source) -> bool:
 def outline(source: Source) -> Catalog | None:
     """What `describe` would say of such a model, from the names of its weights alone. None for any other."""
     ties, weights = _plain_ties(source), source.catalog.weights()
-    if ties is None or source.catalog.aliases not in ({}, ties) or find(source, ADAPTER_CONFIG):
+    if ties is None or source.catalog.aliases not in ({}, ties) or adapters(source):
         return None
     if not all(word.isdecimal() or word in _PLACES for name in weights for word in name.split(".")):
         return None
-    names = sorted(weights.keys() - ties, key=lambda n: [_PLACES[w] if w in _PLACES else int(w) for w in n.split(".")])
+    names = sorted(weights.keys() - ties, key=_place_in_model)
     return Catalog({Key(name): weights[name]._replace(role="parameter") for name in names}, ties)
+
+
+def _place_in_model(name: str) -> list[int]:
+    return [_PLACES[word] if word in _PLACES else int(word) for word in name.split(".")]
 
 
 def _plain_ties(source: Source) -> dict[str, str] | None:
@@ -87,15 +113,28 @@ def _plain_ties(source: Source) -> dict[str, str] | None:
     return ties if plain else None
 
 
-def saved_name(name: str, adapter: str = "default") -> str:
+def saved_name(name: str, adapter: str = DEFAULT_ADAPTER) -> str:
     """The name under which PEFT saves a parameter."""
     name = name.replace(f".lora_magnitude_vector.{adapter}.weight", ".lora_magnitude_vector")
     return re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)
 
 
+def is_of_adapter(name: str, adapter: str) -> bool:
+    return saved_name(name, adapter) != name
+
+
+def embeddings_belong_to_adapter(source: Source, model: Any) -> bool:
+    """Whether the adapter's file must hold the embeddings, as after tokens were added. `model` is from `build`."""
+    frozen = [name for name in _embedding_names(source, model) if source.catalog.tensors[Key(name)].role == "frozen"]
+    # A checkpoint that leaves out the base keeps of it only what the adapter needs.
+    kept = bool(frozen and source.catalog.omitted)
+    return kept or getattr(model, "has_resized_embeddings", False)
+
+
 def build(source: Source) -> Any:
     """None if there is no config. Raises if there is one that the installed libraries cannot build."""
-    config, adapter = find(source, CONFIG), find(source, ADAPTER_CONFIG)
+    config, all_adapters = find(source, CONFIG), adapters(source)
+    adapter = next(iter(all_adapters.values()), {})
     if not (config.get("model_type") or adapter):
         return None
     import transformers
@@ -108,10 +147,10 @@ def build(source: Source) -> Any:
             settings = transformers.AutoConfig.from_pretrained(base, local_files_only=True, trust_remote_code=False)
         with torch.device("meta"):
             model = _class_of(settings, adapter)(settings)
-            return _with_adapter(model, adapter, source) if adapter else model
+            return _with_adapters(model, all_adapters, source) if adapter else model
     except Exception as error:  # a model's constructor may fail in any way
         raise UnsupportedError(
-            f"The model of {source.path} cannot be built from its config: {error!r:.300}."
+            f"The model of {source.label} cannot be built from its config: {error!r:.300}."
         ) from error
 
 
@@ -149,13 +188,39 @@ def _class_of(settings: Any, adapter: dict[str, Any]) -> Any:
     return cls
 
 
-def _with_adapter(model: Any, adapter: dict[str, Any], source: Source) -> Any:
+def _with_adapters(model: Any, configs: dict[str, dict[str, Any]], source: Source) -> Any:
     import peft
 
-    # Some initialisations read the base's weights, and `megatron_core` names a module to import.
-    settings = adapter | {"inference_mode": False} | dict.fromkeys(adapter.keys() & {"megatron_config"})
-    settings |= {"init_lora_weights": False} if "init_lora_weights" in adapter else {}
-    if any(name.startswith("base_model.") for name in source.catalog.weights()):
-        return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
-    model.add_adapter(peft.PeftConfig.from_peft_type(**settings))
+    # The config is the base model's, and does not tell of tokens that the run added.
+    rows = [source.catalog.tensors[Key(name)].shape[0] for name in _embedding_names(source, model)]
+    if rows and rows[0] != model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(rows[0], mean_resizing=False)
+        model.has_resized_embeddings = True
+    wrapped = any(name.startswith("base_model.") for name in source.catalog.weights())
+    for name, saved in configs.items():
+        config = peft.PeftConfig.from_peft_type(**_harmless(saved))
+        if not wrapped:
+            model.add_adapter(config, name)
+        elif isinstance(model, peft.PeftModel):
+            model.add_adapter(name, config)
+        else:
+            model = peft.get_peft_model(model, config, name)
     return model
+
+
+def _harmless(adapter: dict[str, Any]) -> dict[str, Any]:
+    """Some initialisations read the base's weights, and `megatron_config` leads to a module to import."""
+    overrides = {"inference_mode": False, "megatron_config": None, "init_lora_weights": False}
+    return adapter | {key: value for key, value in overrides.items() if key in adapter}
+
+
+def _embedding_names(source: Source, model: Any) -> list[str]:
+    """The stored weights that are the input embeddings, or a copy of them inside one of PEFT's wrappers."""
+    try:
+        embeddings = model.get_input_embeddings()
+    except NotImplementedError:
+        return []
+    path = next((name for name, module in model.named_modules() if module is embeddings), "")
+    wrapper = r"(\.base_layer|\.original_module|\.modules_to_save\.[^.]+)?"
+    pattern = rf"({re.escape(PEFT_PREFIX)})?{re.escape(path)}{wrapper}\.weight"
+    return [name for name in source.catalog.weights() if re.fullmatch(pattern, name)]

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from unified_ckpt.exporters.outputs import Output, Slabs, Wanted
-from unified_ckpt.format import safetensors
-from unified_ckpt.format.torch_file import Write
+from unified_ckpt.conventions.model_config import ADAPTER_FILE, DEFAULT_ADAPTER, PEFT_PREFIX, WEIGHTS_FILE
+from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
+from unified_ckpt.exporters.outputs import Output, TensorGroup, safetensors_output
+from unified_ckpt.format.torch_file import Streamed
 from unified_ckpt.fragment import WORKING, Catalog, Key
 
-SHARD_BYTES = 5 * 10**9
-WEIGHTS_FILE = "model.safetensors"
-ADAPTER_FILE = "adapter_model.safetensors"
 Tensors = dict[str, torch.Tensor]
-
-
-@dataclass
-class _Step:
-    """Entries of a file, and the stored tensors that they are made from."""
-
-    # Meta tensors, but for entries that come from no stored tensor.
-    entries: Tensors
-    inputs: Tensors
-    # None where the one entry is the one input, which is then streamed rather than held whole.
-    convert: Callable[[Tensors], Tensors] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.entries.values())
 
 
 def has_adapters(model: Any) -> bool:
@@ -43,35 +26,35 @@ def has_adapters(model: Any) -> bool:
 
 
 def model_outputs(
-    model: Any, catalog: Catalog, *, dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
+    model: Any,
+    catalog: Catalog,
+    *,
+    dtype: torch.dtype | None = None,
+    shard_bytes: int | None = None,
+    with_embeddings: bool = False,
 ) -> list[Output]:
     """The files of `model`'s weights, or of its adapters. `model` only tells names, and may be on the meta device.
 
-    Weights are written in training precision unless `dtype` is given.
+    Weights are written in training precision unless `dtype` is given, and split as `save_pretrained` would unless
+    `shard_bytes` is. `with_embeddings` adds those to an adapter's file even where PEFT sees no need.
     """
     state = placeholders(catalog, dtype)
     if has_adapters(model):
         names = {id(tensor): name for name, tensor in state.items()}
         return [
-            _output(file, [_renamed(entry, tensor, names) for entry, tensor in entries.items()], catalog)
-            for file, entries in _adapter_files(model, state).items()
+            safetensors_output(file, [_renamed(entry, tensor, names, catalog) for entry, tensor in entries.items()], {})
+            for file, entries in _adapter_files(model, state, with_embeddings).items()
         ]
-    shards: list[list[_Step]] = [[]]
-    used = 0
-    for step in _hub_steps(model, _without_ties(model, state, catalog)):
-        if shards[-1] and used + step.nbytes > shard_bytes:
-            shards.append([])
-            used = 0
-        shards[-1].append(step)
-        used += step.nbytes
+    groups = _hub_tensors(model, _without_ties(model, state, catalog), catalog)
+    shards = _into_shards(groups, shard_bytes or _stock_shard_bytes(model))
     if len(shards) == 1:
-        return [_output(WEIGHTS_FILE, shards[0], catalog)]
-    files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": steps for n, steps in enumerate(shards, 1)}
+        return [safetensors_output(WEIGHTS_FILE, shards[0], {})]
+    files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
     index = {
-        "metadata": {"total_size": sum(step.nbytes for steps in shards for step in steps)},
-        "weight_map": {entry: file for file, steps in files.items() for step in steps for entry in step.entries},
+        "metadata": {"total_size": sum(group.nbytes for shard in shards for group in shard)},
+        "weight_map": {entry: file for file, shard in files.items() for group in shard for entry in group.tensors},
     }
-    outputs = [_output(file, steps, catalog) for file, steps in files.items()]
+    outputs = [safetensors_output(file, shard, {}) for file, shard in files.items()]
     return [*outputs, Output.of_bytes(f"{WEIGHTS_FILE}.index.json", json.dumps(index, indent=2).encode())]
 
 
@@ -88,71 +71,27 @@ def placeholders(catalog: Catalog, dtype: torch.dtype | None = None) -> Tensors:
     weights |= {alias: weights[name] for alias, name in catalog.aliases.items() if name in weights}
     state = {}
     for name, info in weights.items():
-        cast = dtype if info.dtype.is_floating_point and info.role != "buffer" else None
+        # Floats of one byte are quantised weights or their scales, which the model needs as they are.
+        castable = info.dtype.is_floating_point and info.dtype.itemsize > 1 and info.role != "buffer"
+        cast = dtype if castable else None
         state[name] = torch.empty(info.shape, dtype=cast or info.training_dtype or info.dtype, device="meta")
     return state
 
 
-def _adapter_files(model: Any, state: Tensors) -> dict[str, Tensors]:
-    from peft import PeftModel, get_peft_model_state_dict
-
-    if not isinstance(model, PeftModel):
-        entries = model.get_adapter_state_dict(state_dict=dict(state))
-        return {ADAPTER_FILE: {f"base_model.model.{name}": tensor for name, tensor in entries.items()}}
-    return {
-        ADAPTER_FILE if adapter == "default" else f"{adapter}/{ADAPTER_FILE}": get_peft_model_state_dict(
-            model, state_dict=dict(state), adapter_name=adapter
-        )
-        for adapter in model.peft_config
-    }
+def stored(catalog: Catalog, name: str, like: torch.Tensor) -> Streamed:
+    """A weight of the checkpoint, in the dtype of its placeholder."""
+    name = catalog.aliases.get(name, name)
+    # Where the model's own copy was edited, that is the model.
+    key = Key(name, WORKING) if Key(name, WORKING) in catalog.tensors else Key(name)
+    return Streamed(tuple(like.shape), like.dtype, key)
 
 
-def _renamed(entry: str, tensor: torch.Tensor, names: dict[int, str]) -> _Step:
-    if id(tensor) in names:
-        return _Step({entry: tensor}, {names[id(tensor)]: tensor})
-    # Prompt learning computes its entry from the live model.
-    value = tensor.detach().cpu()
-    return _Step({entry: value}, {}, lambda inputs: {entry: value})
-
-
-def _without_ties(model: Any, state: Tensors, catalog: Catalog) -> Tensors:
-    """Leave out the names that `from_pretrained` ties again or does not want."""
-    first = catalog.aliases
-    tied = getattr(model, "all_tied_weights_keys", None)
-    if tied is None:  # Transformers 4 has patterns for the names, and not what they are tied to
-        patterns = getattr(model, "_tied_weights_keys", None) or ()
-        tied = {name: origin for name, origin in first.items() if any(re.search(p, name) for p in patterns)}
-    dropped = {name for name, origin in tied.items() if first.get(name, name) == first.get(origin, origin)}
-    dropped.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
-    return {name: tensor for name, tensor in state.items() if name not in dropped}
-
-
-def _hub_steps(model: Any, state: Tensors) -> Iterator[_Step]:
-    names = {id(tensor): name for name, tensor in state.items()}
-    convert = hub_conversion(model)
-    everything = convert(dict(state))
-    kept = {id(tensor) for tensor in everything.values()}
-    yield from (_renamed(entry, tensor, names) for entry, tensor in everything.items() if id(tensor) in names)
-    # The rest are split, joined or permuted. Hold as few of them at once as gives the same entries.
-    layers: dict[str, Tensors] = {}
-    for name, tensor in state.items():
-        if id(tensor) not in kept:
-            layer = re.match(r".*\.\d+\.", name)
-            layers.setdefault(layer[0] if layer else "", {})[name] = tensor
-    for layer_state in layers.values():
-        together = _Step(convert(dict(layer_state)), layer_state, convert)
-        try:
-            apart = [_Step(convert({name: tensor}), {name: tensor}, convert) for name, tensor in layer_state.items()]
-        except Exception:  # a conversion that joins tensors may fail in any way without the others
-            apart = []
-        yield from apart if _shapes(apart) == _shapes([together]) else [together]
-
-
-def _shapes(steps: list[_Step]) -> list[tuple[str, torch.Size]]:
-    return sorted((entry, tensor.shape) for step in steps for entry, tensor in step.entries.items())
+def adapter_file(adapter: str) -> str:
+    return ADAPTER_FILE if adapter == DEFAULT_ADAPTER else f"{adapter}/{ADAPTER_FILE}"
 
 
 def hub_conversion(model: Any) -> Callable[[Tensors], Tensors]:
+    """From a state dict as it is in memory to the names and layouts on the Hub."""
     # Transformers 4 splits and joins no weights, and reads its in-memory names.
     if not hasattr(model, "base_model_prefix") or not find_spec("transformers.core_model_loading"):
         return dict
@@ -161,44 +100,90 @@ def hub_conversion(model: Any) -> Callable[[Tensors], Tensors]:
     return partial(revert_weight_conversion, model)
 
 
-def _output(name: str, steps: list[_Step], catalog: Catalog) -> Output:
-    # The widest dtypes go first, which keeps every entry aligned.
-    steps = sorted(steps, key=lambda step: -max(tensor.itemsize for tensor in step.entries.values()))
-    listed = [(entry, tuple(t.shape), t.dtype) for step in steps for entry, t in step.entries.items()]
-    header = safetensors.header(listed, {"format": "pt"})
+def _stock_shard_bytes(model: Any) -> int:
+    """The default of `save_pretrained`, which is 5 GB in Transformers 4 and 50 GB in 5."""
+    if not hasattr(model, "base_model_prefix"):
+        return parse_size(SHARD_SIZE)
+    from transformers import PreTrainedModel
 
-    def write_all(write: Write, slabs: Slabs) -> None:
-        write(header)
-        for step in steps:
-            if step.convert is None:
-                for slab in _slabs_of(next(iter(step.inputs.values())), slabs):
-                    write(safetensors.as_bytes(slab))
-                continue
-            converted = step.convert({name: _whole(like, slabs) for name, like in step.inputs.items()})
-            for entry in step.entries:
-                write(safetensors.as_bytes(converted[entry].contiguous()))
-
-    wanted = [_wanted(catalog, name, like.dtype) for step in steps for name, like in step.inputs.items()]
-    return Output(name, len(header) + sum(step.nbytes for step in steps), wanted, write_all)
+    return parse_size(inspect.signature(PreTrainedModel.save_pretrained).parameters["max_shard_size"].default)
 
 
-def _wanted(catalog: Catalog, name: str, dtype: torch.dtype) -> Wanted:
-    name = catalog.aliases.get(name, name)
-    # Where the model's own copy was edited, that is the model.
-    return (Key(name, WORKING) if Key(name, WORKING) in catalog.tensors else Key(name)), dtype
+def _into_shards(groups: Iterator[TensorGroup], shard_bytes: int) -> list[list[TensorGroup]]:
+    shards: list[list[TensorGroup]] = [[]]
+    used = 0
+    for group in groups:
+        if shards[-1] and used + group.nbytes > shard_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(group)
+        used += group.nbytes
+    return shards
 
 
-def _slabs_of(like: torch.Tensor, slabs: Slabs) -> Slabs:
-    left = like.numel()
-    while left:
-        slab = next(slabs)
-        left -= slab.numel()
-        yield slab
+def _adapter_files(model: Any, state: Tensors, with_embeddings: bool = False) -> dict[str, Tensors]:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    def entries(adapter: str) -> Tensors:
+        embeddings = with_embeddings or "auto"
+        return get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=embeddings)
+
+    if isinstance(model, PeftModel):
+        return {adapter_file(adapter): entries(adapter) for adapter in model.peft_config}
+    # Transformers' own integration saves the active adapter alone, under the names of a PeftModel.
+    return {ADAPTER_FILE: {PEFT_PREFIX + name: tensor for name, tensor in entries(model.active_adapters()[0]).items()}}
 
 
-def _whole(like: torch.Tensor, slabs: Slabs) -> torch.Tensor:
-    tensor, done = torch.empty_like(like, device="cpu"), 0
-    for slab in _slabs_of(like, slabs):
-        tensor.view(-1)[done : done + slab.numel()] = slab.view(-1)
-        done += slab.numel()
-    return tensor
+def _renamed(entry: str, tensor: torch.Tensor, names: dict[int, str], catalog: Catalog) -> TensorGroup:
+    """`names` has the stored name of each placeholder, by its id."""
+    if id(tensor) in names:
+        return TensorGroup({entry: stored(catalog, names[id(tensor)], tensor)})
+    # Prompt learning computes its entry from the live model.
+    return TensorGroup({entry: tensor.detach().cpu()})
+
+
+def _without_ties(model: Any, state: Tensors, catalog: Catalog) -> Tensors:
+    """Leave out the names that `from_pretrained` ties again or does not want."""
+    aliases = catalog.aliases
+    tied = getattr(model, "all_tied_weights_keys", None)
+    if tied is None:  # Transformers 4 has patterns for the names, and not what they are tied to
+        patterns = getattr(model, "_tied_weights_keys", None) or ()
+        tied = {name: origin for name, origin in aliases.items() if any(re.search(p, name) for p in patterns)}
+    dropped = {name for name, origin in tied.items() if aliases.get(name, name) == aliases.get(origin, origin)}
+    dropped.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    return {name: tensor for name, tensor in state.items() if name not in dropped}
+
+
+def _hub_tensors(model: Any, state: Tensors, catalog: Catalog) -> Iterator[TensorGroup]:
+    convert = hub_conversion(model)
+
+    def converted(inputs: Tensors) -> TensorGroup:
+        streamed = {name: stored(catalog, name, like) for name, like in inputs.items()}
+        return TensorGroup(convert(dict(inputs)), streamed, convert)
+
+    names = {id(tensor): name for name, tensor in state.items()}
+    only_renamed = {entry: tensor for entry, tensor in convert(dict(state)).items() if id(tensor) in names}
+    for entry, tensor in only_renamed.items():
+        yield _renamed(entry, tensor, names, catalog)
+
+    # The rest are split, joined or permuted. Hold as few of them at once as gives the same entries.
+    done = set(map(id, only_renamed.values()))
+    for layer in _by_layer({name: tensor for name, tensor in state.items() if id(tensor) not in done}):
+        together = converted(layer)
+        try:
+            apart = [converted({name: tensor}) for name, tensor in layer.items()]
+        except Exception:  # a conversion that joins tensors may fail in any way without the others
+            apart = []
+        yield from apart if _shapes(apart) == _shapes([together]) else [together]
+
+
+def _by_layer(state: Tensors) -> list[Tensors]:
+    layers: dict[str, Tensors] = {}
+    for name, tensor in state.items():
+        layer = re.match(r".*\.\d+\.", name)
+        layers.setdefault(layer[0] if layer else "", {})[name] = tensor
+    return list(layers.values())
+
+
+def _shapes(groups: list[TensorGroup]) -> list[tuple[str, tuple[int, ...]]]:
+    return sorted((entry, tuple(tensor.shape)) for group in groups for entry, tensor in group.tensors.items())

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from unified_ckpt.errors import MismatchError, OptionError, UnsupportedError, some
-from unified_ckpt.exporters.outputs import Output, Slabs
-from unified_ckpt.format import safetensors
-from unified_ckpt.format.torch_file import Streamed, TorchFile, Write, contents
+from unified_ckpt.exporters.outputs import Output, TensorGroup, safetensors_output
+from unified_ckpt.format.torch_file import Streamed, TorchFile
 from unified_ckpt.fragment import MOMENT, OPAQUE, Catalog, Key, OptimizerInfo
 
 OPTIMIZER_FILE = "optimizer.pt"
 Keys = Literal["name", "index"]
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def state_by_name(catalog: Catalog, optimizer: OptimizerInfo) -> dict[str, dict[str, Any]]:
@@ -53,59 +54,73 @@ def optimizer_output(
         raise MismatchError("There is no optimizer state to write: only weights are held.")
     refuse_cut_state(optimizer)
 
-    def stand_in(slot: str, value: Any) -> Any:
-        if isinstance(value, Key):
-            return Streamed(catalog.tensors[value].shape, catalog.tensors[value].dtype, value)
-        # torch's optimizers increment `step` in place, so each parameter gets a tensor of its own.
-        if slot == "step":
-            return torch.tensor(float(value), dtype=torch.float32 if value < 1 << 24 else torch.float64, device="cpu")
-        return value.clone() if isinstance(value, torch.Tensor) else value
-
-    label = {n: n if keys == "name" else index for index, n in enumerate(optimizer.group_of())}
-    content: dict[str, Any] = {
-        "state": {
-            label[n]: {slot: stand_in(slot, value) for slot, value in values.items()}
-            for n, values in state_by_name(catalog, optimizer).items()
-        },
-        "param_groups": [
-            {**group, "params": [label[n] for n in group["params"]], "param_names": list(group["params"])}
-            for group in optimizer.groups
-        ],
+    labels = {param: param if keys == "name" else index for index, param in enumerate(optimizer.group_of())}
+    state = {
+        labels[param]: {slot: _state_value(catalog, slot, value) for slot, value in values.items()}
+        for param, values in state_by_name(catalog, optimizer).items()
     }
-    if masters:
-        content["masters"] = {
-            label[n]: replace(stand_in("", Key(n)), dtype=_master_dtype(catalog, n))
-            for n in label
-            if Key(n) in catalog.tensors
-        }
+    groups = [
+        _without_numpy(group) | {"params": [labels[p] for p in group["params"]], "param_names": list(group["params"])}
+        for group in optimizer.groups
+    ]
+    weights = {label: _master(catalog, Key(p)) for p, label in labels.items() if masters and Key(p) in catalog.tensors}
+    shared = _without_numpy(optimizer.shared)
     if name.endswith(".safetensors"):
-        return _as_safetensors(name, content)
-    content["state"] |= optimizer.shared
-    return Output.of_torch_file(name, TorchFile(content))
+        return _as_safetensors(name, state, shared, groups, weights)
+    content = {"state": state | shared, "param_groups": groups}
+    return Output.of_torch_file(name, TorchFile(content | {"masters": weights} if masters else content))
 
 
-def _master_dtype(catalog: Catalog, name: str) -> torch.dtype:
-    return torch.promote_types(catalog.tensors[Key(name)].dtype, torch.float32)
+def _state_value(catalog: Catalog, slot: str, value: Any) -> Any:
+    if isinstance(value, Key):
+        return Streamed(catalog.tensors[value].shape, catalog.tensors[value].dtype, value)
+    # torch's optimizers increment `step` in place, so each parameter gets a tensor of its own.
+    if slot == "step":
+        dtype = torch.float32 if value < _EXACT_IN_FLOAT32 else torch.float64
+        return torch.tensor(float(value), dtype=dtype, device="cpu")
+    return value.clone() if isinstance(value, torch.Tensor) else _without_numpy(value)
 
 
-def _as_safetensors(name: str, content: dict[str, Any]) -> Output:
-    tensors = {f"master/{label}": tensor for label, tensor in content.get("masters", {}).items()}
-    for label, values in content["state"].items():
-        for slot, value in values.items():
-            if not isinstance(value, Streamed | torch.Tensor | int | float):
-                raise UnsupportedError(f"Safetensors cannot hold {slot} of {label}. Write a .pt file.")
-            number = isinstance(value, int | float)
-            tensors[f"{slot}/{label}"] = torch.tensor(value, dtype=torch.float64, device="cpu") if number else value
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    groups = json.dumps(content["param_groups"], default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
-    listed = [(entry, tuple(tensor.shape), tensor.dtype) for entry, tensor in ordered]
-    header = safetensors.header(listed, {"format": "pt", "param_groups": groups})
+def _master(catalog: Catalog, key: Key) -> Streamed:
+    info = catalog.tensors[key]
+    widened = info.dtype.is_floating_point and info.dtype.itemsize < 4
+    return Streamed(info.shape, torch.float32 if widened else info.dtype, key)
 
-    def write_all(write: Write, slabs: Slabs) -> None:
-        write(header)
-        for _, tensor in ordered:
-            for data in contents(tensor, slabs):
-                write(data)
 
-    wanted = [(tensor.origin, tensor.dtype) for _, tensor in ordered if isinstance(tensor, Streamed)]
-    return Output(name, len(header) + sum(tensor.nbytes for _, tensor in ordered), wanted, write_all)
+def _without_numpy(value: Any) -> Any:
+    """`torch.load` refuses NumPy's types unless it may run code. Python's numbers and tensors hold the same values."""
+
+    def convert(array: np.ndarray | np.generic) -> Any:
+        return torch.tensor(array, device="cpu") if array.ndim else array.item()
+
+    return tree_map_only((np.ndarray, np.generic), convert, value)
+
+
+def _as_safetensors(
+    name: str,
+    state: dict[Any, dict[str, Any]],
+    shared: dict[str, Any],
+    groups: list[dict[str, Any]],
+    masters: dict[Any, Streamed],
+) -> Output:
+    values: dict[str, Any] = {f"master/{label}": tensor for label, tensor in masters.items()}
+    for label, slots in state.items():
+        values |= {f"{slot}/{label}": value for slot, value in slots.items()}
+    values |= _flattened("shared", shared)
+    tensors = [TensorGroup({entry: _as_tensor(entry, value)}) for entry, value in values.items()]
+    settings = json.dumps(groups, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    return safetensors_output(name, tensors, {"param_groups": settings})
+
+
+def _flattened(path: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {path: value}
+    return {entry: leaf for key, item in value.items() for entry, leaf in _flattened(f"{path}/{key}", item).items()}
+
+
+def _as_tensor(entry: str, value: Any) -> Streamed | torch.Tensor:
+    if isinstance(value, int | float):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    if not isinstance(value, Streamed | torch.Tensor):
+        raise UnsupportedError(f"Safetensors cannot hold {entry}, which is a {type(value).__name__}. Write a .pt file.")
+    return value

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,15 +14,16 @@ import xxhash
 
 from unified_ckpt.format import safetensors
 from unified_ckpt.format.manifest import DerivedFile
-from unified_ckpt.format.torch_file import TorchFile, Write
+from unified_ckpt.format.torch_file import Streamed, TorchFile, Write, contents
 from unified_ckpt.fragment import Catalog, Fragment, Key
 from unified_ckpt.geometry import Box, slabs
 from unified_ckpt.source import Progress, Source
-from unified_ckpt.storage import Sink
+from unified_ckpt.storage import Sink, Store
 
 WINDOW_BYTES = 32 << 20
 WRITERS = 3  # files that one process writes at once
 
+# A tensor of the checkpoint, and the dtype to read it in.
 Wanted = tuple[Key, torch.dtype]
 # The wanted tensors in order, as contiguous CPU slabs in row-major order. Each is valid until the next.
 Slabs = Iterator[torch.Tensor]
@@ -30,8 +34,11 @@ class Output:
     """A file to be made from whole tensors."""
 
     name: str
+    # An upper bound on the file's size.
     most_bytes: int
+    # The tensors that it is made from, in the order that it needs them.
     wanted: list[Wanted]
+    # Writes the file's bytes, given the slabs of those tensors.
     render: Callable[[Write, Slabs], None]
 
     @classmethod
@@ -43,10 +50,55 @@ class Output:
         return cls(name, file.most_bytes, [(tensor.origin, tensor.dtype) for tensor in file.streamed], file.write)
 
 
+@dataclass
+class TensorGroup:
+    """Tensors of a safetensors file that are made together."""
+
+    # By their names in the file. A `Streamed` one is copied from the checkpoint's tensor that is its `origin`.
+    tensors: Mapping[str, Streamed | torch.Tensor]
+    # Where `convert` is given, `tensors` only tells shapes and dtypes, and the values are computed from these.
+    inputs: Mapping[str, Streamed] | None = None
+    convert: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def wanted(self) -> list[Wanted]:
+        needed = self.tensors if self.inputs is None else self.inputs
+        return [(tensor.origin, tensor.dtype) for tensor in needed.values() if isinstance(tensor, Streamed)]
+
+    def chunks(self, stream: Slabs) -> Iterator[memoryview]:
+        values = self.tensors
+        if self.convert:
+            values = self.convert({name: _whole(like, stream) for name, like in (self.inputs or {}).items()})
+        for name in self.tensors:
+            yield from contents(values[name], stream)
+
+
+def safetensors_output(name: str, groups: Sequence[TensorGroup], metadata: Mapping[str, str]) -> Output:
+    # The widest dtypes go first, which keeps every tensor aligned.
+    groups = sorted(groups, key=lambda group: -max(tensor.dtype.itemsize for tensor in group.tensors.values()))
+    listed = [(entry, tuple(tensor.shape), tensor.dtype) for group in groups for entry, tensor in group.tensors.items()]
+    header = safetensors.header(listed, {"format": "pt", **metadata})
+
+    def write_file(write: Write, stream: Slabs) -> None:
+        write(header)
+        for group in groups:
+            for chunk in group.chunks(stream):
+                write(chunk)
+
+    wanted = [tensor for group in groups for tensor in group.wanted()]
+    return Output(name, len(header) + sum(group.nbytes for group in groups), wanted, write_file)
+
+
 class Slab(NamedTuple):
+    """A run of whole rows of a tensor, small enough for a window."""
+
     key: Key
     box: Box
     dtype: torch.dtype
+    # Where in the window its bytes begin.
     offset: int
 
     def inside(self, window: torch.Tensor) -> torch.Tensor:
@@ -58,6 +110,7 @@ def aligned(nbytes: int) -> int:
 
 
 def windows(catalog: Catalog, wanted: Sequence[Wanted]) -> Iterator[list[Slab]]:
+    """The wanted tensors in order, cut into lists of slabs that each fit in WINDOW_BYTES."""
     window: list[Slab] = []
     used = 0
     for key, dtype in wanted:
@@ -82,7 +135,24 @@ def stored_slabs(source: Source, wanted: Sequence[Wanted], progress: Progress | 
         yield from (fragment.data for fragment in fragments)
 
 
+def slabs_of(elements: int, stream: Slabs) -> Slabs:
+    """The slabs of the next tensor in the stream, which has this many elements."""
+    while elements:
+        slab = next(stream)
+        elements -= slab.numel()
+        yield slab
+
+
+def _whole(like: Streamed, stream: Slabs) -> torch.Tensor:
+    tensor, done = torch.empty(like.shape, dtype=like.dtype, device="cpu"), 0
+    for slab in slabs_of(math.prod(like.shape), stream):
+        tensor.view(-1)[done : done + slab.numel()] = slab.view(-1)
+        done += slab.numel()
+    return tensor
+
+
 def render(output: Output, sink: Sink, slabs: Slabs) -> DerivedFile:
+    """Write the file, and return its size and checksum."""
     digest, size = xxhash.xxh3_64(), 0
 
     def write(data: bytes | memoryview) -> None:
@@ -95,18 +165,17 @@ def render(output: Output, sink: Sink, slabs: Slabs) -> DerivedFile:
     return DerivedFile(size=size, digest=digest.hexdigest())
 
 
-def safetensors_output(
-    name: str, catalog: Catalog, tensors: Mapping[str, Wanted], metadata: Mapping[str, str]
-) -> Output:
-    ordered = sorted(tensors.items(), key=lambda item: -item[1][1].itemsize)
-    header = safetensors.header(
-        [(entry, catalog.tensors[key].shape, dtype) for entry, (key, dtype) in ordered], metadata
-    )
+def write_all(source: Source, store: Store, outputs: Sequence[Output], progress: Progress | None = None) -> None:
+    """Write files from a checkpoint, several at a time. The last is written after all the others."""
 
-    def write_all(write: Write, slabs: Slabs) -> None:
-        write(header)
-        for slab in slabs:
-            write(safetensors.as_bytes(slab))
+    def write(share: Sequence[Output]) -> None:
+        # One stream for many small files reads them together, into one buffer.
+        stream = stored_slabs(source, [wanted for output in share for wanted in output.wanted], progress)
+        for output in share:
+            count = sum(len(window) for window in windows(source.catalog, output.wanted))
+            with store.writing(output.name, output.most_bytes) as sink:
+                output.render(sink.write, itertools.islice(stream, count))
 
-    size = sum(catalog.tensors[key]._replace(dtype=dtype).nbytes for key, dtype in tensors.values())
-    return Output(name, len(header) + size, [wanted for _, wanted in ordered], write_all)
+    with ThreadPoolExecutor(WRITERS) as pool:
+        list(pool.map(write, [outputs[:-1][first::WRITERS] for first in range(WRITERS)]))
+    write(outputs[-1:])

@@ -19,6 +19,7 @@ from unified_ckpt.geometry import Shape
 
 Write = Callable[[bytes | memoryview], None]
 
+# The dtypes that have a storage class. Newer ones are saved as bytes, with the dtype beside them.
 _STORAGES = {
     torch.float64: torch.DoubleStorage,
     torch.float32: torch.FloatStorage,
@@ -31,6 +32,7 @@ _STORAGES = {
     torch.uint8: torch.ByteStorage,
     torch.bool: torch.BoolStorage,
     torch.complex64: torch.ComplexFloatStorage,
+    torch.complex128: torch.ComplexDoubleStorage,
 }
 
 
@@ -68,10 +70,15 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, Streamed | torch.Tensor):
             return NotImplemented
         shape = tuple(value.shape)
-        storage = _Storage(("storage", _STORAGES[value.dtype], str(len(self.tensors)), "cpu", math.prod(shape)))
+        key = str(len(self.tensors))
         self.tensors.append(value)
-        strides = torch.empty(shape, device="meta").stride()
-        return torch._utils._rebuild_tensor_v2, (storage, 0, shape, strides, False, OrderedDict())
+        # The offset, the shape, the strides, `requires_grad` and the backward hooks.
+        view: tuple[Any, ...] = 0, shape, torch.empty(shape, device="meta").stride(), False, OrderedDict()
+        if value.dtype in _STORAGES:
+            storage = _Storage(("storage", _STORAGES[value.dtype], key, "cpu", math.prod(shape)))
+            return torch._utils._rebuild_tensor_v2, (storage, *view)
+        storage = _Storage(("storage", torch.UntypedStorage, key, "cpu", value.nbytes))
+        return torch._utils._rebuild_tensor_v3, (storage, *view, value.dtype)
 
 
 @dataclass

@@ -44,7 +44,7 @@ def _explained(doing: str, path: str) -> Iterator[None]:
         raise kind(f"Cannot {doing} {path}: {error.strerror or error}.") from error
 
 
-def _sync_folder(path: str) -> None:
+def sync_folder(path: str) -> None:
     descriptor = os.open(path or ".", os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -61,7 +61,7 @@ def _make_folders(path: str) -> None:
         parent = os.path.dirname(path.rstrip("/"))
         _make_folders(parent)
         os.makedirs(path, exist_ok=True)
-        _sync_folder(parent)
+        sync_folder(parent)
 
 
 def _file_system(folder: str) -> str:
@@ -247,7 +247,7 @@ class LocalStore(Store):
         path = self.path(name)
         with _explained("delete", path), suppress(FileNotFoundError):
             os.unlink(path)
-            _sync_folder(os.path.dirname(path))
+            sync_folder(os.path.dirname(path))
 
     def move(self, name: str, new_name: str) -> bool:
         with _explained("rename", self.path(name)):
@@ -255,7 +255,7 @@ class LocalStore(Store):
                 _replace(self.path(name), self.path(new_name), self.location)
             except FileNotFoundError:
                 return False
-            _sync_folder(self.location)
+            sync_folder(self.location)
         return True
 
     def tidy(self, only: str | None = None) -> None:
@@ -319,7 +319,7 @@ class _LocalSink(Sink):
     def publish(self) -> None:
         with _explained("write", self._path):
             _replace(self._temporary, self._path, os.path.dirname(self._path))
-            _sync_folder(os.path.dirname(self._path))
+            sync_folder(os.path.dirname(self._path))
 
     def abort(self) -> None:
         with suppress(OSError):

@@ -164,9 +164,14 @@ class Imported(Source):
             )
         return states
 
+    def members(self) -> list[Member]:
+        """The byte ranges of all files that were loaded."""
+        return [member for file in self.files for member in file.members.values()]
+
     def verify(self, progress: Progress | None = None) -> None:
-        members = [member for file in self.files for member in file.members.values()]
-        self._check([member for member in members if member.crc is not None], progress)
+        self._check([member for member in self.members() if member.crc is not None], progress)
+        for part in self.parts.values():
+            part.verify(progress)
 
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:
         """Test the checksums that cover these tensors, once. The ranks of a rank group share the work."""

@@ -27,6 +27,7 @@ _STORAGE_DTYPES = {
     "Byte": torch.uint8,
     "Bool": torch.bool,
     "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
     "Untyped": torch.uint8,
 }
 # Given a storage's key, dtype and size in bytes.

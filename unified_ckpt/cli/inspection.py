@@ -1,0 +1,65 @@
+"""What `inspect` reports."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+from unified_ckpt.conventions import sections
+from unified_ckpt.errors import some
+from unified_ckpt.fragment import ANY_FROZEN, MOMENT, OPAQUE, OptimizerInfo
+from unified_ckpt.source import Source
+
+_EXPECTED_SECTIONS = {sections.SCHEDULER: "scheduler state", f"{sections.RNG}cpu": "random generators"}
+
+
+def inspect(source: Source) -> dict[str, Any]:
+    """Each part has a report of the same form, under "parts"."""
+    catalog, states = source.catalog, source.states()
+    elements: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for key, info in catalog.tensors.items():
+        kind = "optimizer" if key.slot.startswith((MOMENT, OPAQUE)) else info.role
+        if kind != "state":
+            elements[kind] += math.prod(info.shape)
+            sizes[kind] += source.stored_bytes(key)
+    return {
+        "path": source.path,
+        "part": source.part,
+        "format": source.format,
+        "lossy": catalog.lossy.options() or None,
+        "step": catalog.step,
+        "world_size": catalog.world_size,
+        "layout": catalog.layout,
+        "optimizer": source.optimizer and _optimizer(source, source.optimizer),
+        "weights": len(catalog.weights()),
+        "ties": catalog.aliases,
+        "elements": dict(elements),
+        "bytes": dict(sizes),
+        "sections": sorted(name for name, value in states.items() if not isinstance(value, dict) or value),
+        "absent": _absent(source) + [text for name, text in _EXPECTED_SECTIONS.items() if name not in states],
+        "notes": list(dict.fromkeys([*source.notes, *states.get(sections.NOTES, ())])),
+        "parts": {name: inspect(part) for name, part in source.parts.items()},
+    }
+
+
+def _optimizer(source: Source, optimizer: OptimizerInfo) -> dict[str, Any]:
+    states = [*optimizer.scalars.values(), *optimizer.opaque_values.values()]
+    steps = {int(state["step"]) for state in states if "step" in state}
+    slots = {key.slot.partition(".")[2] for key in source.catalog.tensors if key.slot.startswith((MOMENT, OPAQUE))}
+    return {
+        "class": optimizer.kind or None,
+        "state": sorted(slots),
+        "steps": sorted(steps or {group["step"] for group in optimizer.groups if "step" in group}),
+        "groups": [{**group, "params": len(group["params"])} for group in optimizer.groups],
+    }
+
+
+def _absent(source: Source) -> list[str]:
+    absent, omitted = [], source.catalog.omitted
+    if source.optimizer is None:
+        absent.append(f"optimizer state: {source.lacks_optimizer}" if source.lacks_optimizer else "optimizer state")
+    if omitted:
+        absent.append("frozen weights" if ANY_FROZEN in omitted else f"frozen weights: {some(sorted(omitted))}")
+    return absent
