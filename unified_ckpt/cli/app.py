@@ -240,6 +240,20 @@ def convert(
 
 
 @app.command()
+def clean(
+    path: Annotated[str, typer.Argument(help="A run's folder, or one checkpoint's. A path or a URL.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Remove them. No job may be saving here.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List what unfinished saves have left behind. Committed checkpoints are never touched."""
+    with running(as_json):
+        from unified_ckpt.cli import commands
+
+        report = commands.clean(path, delete=yes)
+    printing.show(report, as_json, printing.leftovers)
+
+
+@app.command()
 def selftest(
     folder: Annotated[str, typer.Option(metavar="DIR", help="Where your job will save: a path or a URL.")],
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of each of the three checkpoints.")] = "200MB",

@@ -13,10 +13,11 @@ import torch
 from unified_ckpt.cli import destination
 from unified_ckpt.cli.diff import compare, compared_keys
 from unified_ckpt.cli.terminal import Bars
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import sections
 from unified_ckpt.conventions.folder_names import LATEST_UNIVERSAL
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
-from unified_ckpt.errors import MismatchError, OptionError, log, some
+from unified_ckpt.errors import CheckpointNotFoundError, MismatchError, OptionError, log, some
 from unified_ckpt.exporters import pretrained
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import Output, render, stored_slabs, write_all
@@ -24,6 +25,7 @@ from unified_ckpt.exporters.universal import universal_outputs, variant_for
 from unified_ckpt.fragment import STATE, Key
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.translation import prepared
+from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.search import open_source
 from unified_ckpt.options import Options
 from unified_ckpt.saving.convert import convert
@@ -56,7 +58,6 @@ def open_checkpoint(
     if part not in source.parts:
         saved = f"It has {', '.join(map(repr, source.parts))}." if source.parts else "It holds one model only."
         raise MismatchError(f"{source.path} has no part {part!r}. {saved}")
-    source.parts[part].facts = source.facts
     return prepared(source.parts[part], names, to)
 
 
@@ -187,6 +188,25 @@ def to_universal(
     parent, tag = store.parent()
     parent.write(LATEST_UNIVERSAL, tag.encode())
     return report
+
+
+def clean(path: str, delete: bool) -> Report:
+    store = open_store(path)
+    if not store.entries():
+        raise CheckpointNotFoundError(f"There is nothing at {store.location}: it is missing or empty.")
+    manager = CheckpointManager(RankGroup(alone=True), store)
+    found = manager.leftovers()
+    described = [{"path": item.data.location, "bytes": item.size, "state": item.state} for item in found]
+    remaining = found
+    if delete:
+        manager.clean()
+        remaining = CheckpointManager(RankGroup(alone=True), store).leftovers()
+    kept = {item.data.location for item in remaining}
+    return {
+        "path": store.location,
+        "dry_run": not delete,
+        "leftovers": [item | {"removed": item["path"] not in kept} for item in described],
+    }
 
 
 def _models(source: Source) -> list[Source]:

@@ -12,6 +12,15 @@ Report = dict[str, Any]
 _MOST_LINES = 20
 _KIND_LABELS = {"parameter": "trained", "buffer": "buffers", "optimizer": "moments"}
 _SETTINGS = ("lr", "weight_decay", "betas", "momentum")
+_LEFTOVER_STATES = {
+    "dead": "it failed, or was replaced or half deleted",
+    "stopped": "its job ended while writing it",
+    "running": "a process on this machine is still writing it",
+    "elsewhere": "it was begun on another machine, whose job may still be running",
+    "committing": "a job that cannot be seen from here was about to commit it",
+    "finished": "it was written to the end, and no manifest in sight names it",
+    "empty": "it holds no finished file",
+}
 
 
 def show(report: Report, as_json: bool, lines: Callable[[Report], Iterator[str]]) -> None:
@@ -90,6 +99,25 @@ def exported(report: Report) -> Iterator[str]:
 
 def converted(report: Report) -> Iterator[str]:
     yield f"Wrote {report['path']} ({report['format']}) from {report['source']}{_with_parts(report)}"
+
+
+def leftovers(report: Report) -> Iterator[str]:
+    items = report["leftovers"]
+    if not items:
+        yield f"{report['path']} has no leftovers of unfinished saves."
+        return
+    for item in items:
+        action = "" if report["dry_run"] else "Removed " if item["removed"] else "Kept "
+        yield f"{action}{item['path']} ({filesize.decimal(item['bytes'])}): {_LEFTOVER_STATES[item['state']]}"
+    if not report["dry_run"]:
+        yield f"Freed {filesize.decimal(sum(item['bytes'] for item in items if item['removed']))}."
+        return
+    if any(item["state"] == "finished" for item in items):
+        yield (
+            "On a node's own disk, or a mount that caches listings, data with no manifest in sight may belong to a "
+            "whole checkpoint."
+        )
+    yield "Nothing was removed. Make sure that no job is saving here, and then pass --yes."
 
 
 def _with_parts(report: Report) -> str:

@@ -59,6 +59,11 @@ def inner(names: Iterable[str]) -> list[str]:
     return _highest_first(r"global_step\d+|pytorch_model", names)
 
 
+def main_tag(tag: str, names: Iterable[str]) -> str:
+    """Accelerate has each of several engines save under a tag of its own, and `latest` names the last of them."""
+    return "pytorch_model" if re.fullmatch(r"pytorch_model_\d+", tag) and "pytorch_model" in names else tag
+
+
 def inner_step(name: str) -> int | None:
     match = re.fullmatch(r"global_step(\d+)", name)
     return int(match[1]) if match else None

@@ -69,11 +69,20 @@ def adapters(source: Source) -> dict[str, dict[str, Any]]:
     # The files beside a checkpoint are its main model's, and a part may be a whole model.
     default = find(source, ADAPTER_CONFIG) if source.part is None or DEFAULT_ADAPTER in words else {}
     found = {DEFAULT_ADAPTER: default} if default else {}
+    unnamed = source.format == "transformers"  # PEFT's own files leave the adapter's name out of the weights'
     for home in homes(source):
         for name, size in sorted(home.entries().items()):
-            if size is None and name in words and (config := read_json(home.child(name), ADAPTER_CONFIG)):
-                found.setdefault(name, config)
+            if size is None and (name in words or unnamed) and is_adapter_folder(home.child(name)):
+                found.setdefault(name, read_json(home.child(name), ADAPTER_CONFIG))
     return found
+
+
+def is_adapter_folder(subfolder: Store) -> bool:
+    """The folder of a finished run has the final adapter beside its checkpoints, which are no further adapters."""
+    try:
+        return subfolder.size(ADAPTER_CONFIG) is not None and subfolder.size(TRAINER_STATE) is None
+    except PermissionError:  # such as lost+found
+        return False
 
 
 def is_saved_as_it_is(source: Source) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.importers.deepspeed import internlm, megatron, stock, universal
-from unified_ckpt.importers.huggingface import dcp, folder, trainer
+from unified_ckpt.importers.huggingface import accelerate, dcp, folder, trainer
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.files import understood
 from unified_ckpt.storage import Store
@@ -31,6 +31,7 @@ def importer_for(names: Collection[str]) -> Importer | None:
 def _read(format: str, names: Collection[str], store: Store, comm: RankGroup, facts: dict[str, Any]) -> Imported:
     source = Imported(store, format, comm, facts)
     with understood(store.location):
-        FORMATS[format].read(source, names)
+        reader = accelerate if accelerate.holds_several_models(names) else FORMATS[format]
+        reader.read(source, names)
         trainer.add_state(source)
     return source

@@ -44,3 +44,30 @@ def _curve(scheduler: Any) -> list[float | None]:
         except Exception:  # the script's function need not be defined past its last step
             samples.append(None)
     return samples
+
+
+def carry_on_from_stock(scheduler: Any, ticks: int, processes: int) -> str | None:
+    """The same after a load of stock files, which do not record how often the scheduler was stepped.
+
+    `processes` is how many wrote their generators. That is 1 if the main process saved alone.
+    """
+    position = getattr(scheduler, "last_epoch", 0)
+    if position <= 0 or processes == ticks or hasattr(scheduler, "patience"):
+        return None
+    states = scheduler.optimizer.state.values()
+    steps = max((int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=0)
+    if steps and position % steps == 0:
+        ticks_then = position // steps
+    elif ticks > 1 and processes > 1:
+        ticks_then = processes
+    else:
+        return None
+    if ticks_then == ticks:
+        return None
+    if isinstance(scheduler, LambdaLR) and math.isclose(rates_at(scheduler, position)[0], scheduler.get_last_lr()[0]):
+        # Its lengths do not seem to follow the process count, so they count batches, whose earlier size is unknown.
+        return (
+            f"The schedule moved {ticks_then} times a step when it was saved, and now moves {ticks} times. "
+            "That is right only if the global batch has changed by the same factor."
+        )
+    return carry_on(scheduler, ticks, None, {"ticks": ticks_then})

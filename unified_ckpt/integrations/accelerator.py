@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.scheduler import AcceleratedScheduler
 
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import JobStateError, MismatchError, OptionError
 from unified_ckpt.format.manifest import MANIFEST
+from unified_ckpt.importers.huggingface.accelerate import count_processes
 from unified_ckpt.integrations import accelerated_schedule
 from unified_ckpt.integrations.common import (
     check_at_start,
@@ -164,7 +166,20 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
             return manager.resume(None, lambda source: _load(accelerator, comm, source, request))
         if manager.locator.finds_nothing(None):
             manager.note_nothing_found(None)
-    return original(accelerator, input_dir, *args, **kwargs)
+        folder = manager.locator.meant(None)
+        processes = count_processes(manager.locator.entries(folder)) if folder else 0
+    result = original(accelerator, input_dir, *args, **kwargs)
+    if _options(accelerator) is not None:
+        _carry_on_from_stock(accelerator, comm, processes)
+    return result
+
+
+def _carry_on_from_stock(accelerator: Any, comm: RankGroup, processes: int) -> None:
+    for wrapper in accelerator._schedulers:
+        if type(wrapper) is AcceleratedScheduler and wrapper.step_with_optimizer and not wrapper.split_batches:
+            warning = accelerated_schedule.carry_on_from_stock(wrapper.scheduler, accelerator.num_processes, processes)
+            if warning:
+                comm.warn(warning)
 
 
 def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -> None:
@@ -176,9 +191,12 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
     trained, schedulers = prepared(accelerator)
     parts = {name: model.job for name, model in trained.items() if name is not None}
     loaded = load_all(comm, trained[None].job, parts | (schedulers if request.scheduler else {}), source, request)
+    if request.scheduler and _SCHEDULE not in loaded[None].match.states:  # converted from stock files
+        _carry_on_from_stock(accelerator, comm, source.catalog.world_size)
     for name, model in trained.items():
-        if name in loaded and request.scheduler and model.job.scheduler is not None:
-            then, batch = loaded[name].match.states.get(_SCHEDULE, {}), _global_batch(accelerator)
+        then = loaded[name].match.states.get(_SCHEDULE) if name in loaded else None
+        if then is not None and request.scheduler and model.job.scheduler is not None:
+            batch = _global_batch(accelerator)
             if warning := accelerated_schedule.carry_on(model.job.scheduler, model.ticks, batch, then):
                 comm.warn(warning)
     _restore_the_rest(accelerator, comm, loaded[None].match)

@@ -86,7 +86,7 @@ class Opener:
         contents = self.views.distinct(lambda: store.read(pointer, 4096))
         texts = {data.decode("utf-8-sig", "replace").strip() for data in contents if data is not None}
         try:
-            tags = sorted(check_name(text, "tag") for text in texts)
+            tags = sorted(folder_names.main_tag(check_name(text, "tag"), names) for text in texts)
         except OptionError as error:
             self.comm.warn(f"{store.path(pointer)} is damaged, so the newest checkpoint there is taken. {error}")
             return pointer, []

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing
 from unified_ckpt.geometry import Box
 from unified_ckpt.importers.huggingface import folder
@@ -22,16 +23,18 @@ from unified_ckpt.source import Progress
 from unified_ckpt.storage import Store, check_name
 
 METADATA = ".metadata"
-TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
+# Accelerate's subfolders, by the number of the model.
+_MODEL_FOLDER, _OPTIMIZER_FOLDER = "pytorch_model_fsdp_{}", "optimizer_{}"
 _MODEL_KEYS = ("model", "module", "model_state_dict", "model_state", "state_dict")
 
 
 def recognises(names: Collection[str]) -> bool:
-    return METADATA in names or TRAINER_MODEL in names or any(name.endswith(".distcp") for name in names)
+    return METADATA in names or _MODEL_FOLDER.format(0) in names or any(name.endswith(".distcp") for name in names)
 
 
-def read(source: Imported, names: Collection[str]) -> None:
-    stores = [source.store.child(name) for name in (TRAINER_MODEL, TRAINER_OPTIMIZER) if name in names]
+def read(source: Imported, names: Collection[str], number: int = 0) -> None:
+    subfolders = _MODEL_FOLDER.format(number), _OPTIMIZER_FOLDER.format(number)
+    stores = [source.store.child(name) for name in subfolders if name in names]
     tree = {key: value for store in stores or [source.store] for key, value in _read_tree(source, store).items()}
     optimizer = _pop(tree, lambda key, value: any(str(k).partition(".")[0] == "param_groups" for k in value))
     scheduler = _pop(tree, lambda key, value: key in ("scheduler", "lr_scheduler"))
@@ -145,7 +148,5 @@ def _torch_form(saved: dict[Any, Any]) -> dict[str, Any]:
         kind, _, rest = key.partition(".")
         name, _, slot = rest.rpartition(".")
         by_name[kind].setdefault(name, {})[slot] = value
-    merged: dict[str, dict[str, Any]] = {}
-    for name, settings in by_name["param_groups"].items():
-        merged.setdefault(repr(settings), {**settings, "params": []})["params"].append(name)
-    return {"state": by_name["state"], "param_groups": list(merged.values())}
+    singles = [(None, {**settings, "params": [name]}) for name, settings in by_name["param_groups"].items()]
+    return {"state": by_name["state"], "param_groups": merge_groups(singles)}

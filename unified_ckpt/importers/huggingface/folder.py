@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any
 
 from unified_ckpt.conventions import model_config
-from unified_ckpt.errors import some
+from unified_ckpt.errors import CorruptCheckpointError, some
 from unified_ckpt.fragment import ANY_FROZEN, Catalog
-from unified_ckpt.importers.huggingface import hub
+from unified_ckpt.importers.huggingface import adapters, hub
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.files import File, understood
 from unified_ckpt.importers.toolkit.naming import Groups, name_state
@@ -18,16 +18,18 @@ from unified_ckpt.importers.toolkit.state import Named, publish, same_values, un
 from unified_ckpt.source import Adapter
 from unified_ckpt.storage import check_name
 
-# In the order of preference. FSDP's file has the weights in full precision and under their in-memory names.
+# It has the weights in full precision and under their in-memory names.
+_FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
+# In the order of preference.
 _WEIGHTS = (
-    "pytorch_model_fsdp.bin",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
+    _FSDP_WEIGHTS,
+    *adapters.FILES,
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_OPTIMIZERS = ("optimizer.pt", "optimizer.bin")
 _SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
 _UNNAMED = (
     "Its optimizer state is saved by number, and the order of the parameters is not in the files. Load it into the "
@@ -36,34 +38,57 @@ _UNNAMED = (
 
 
 def recognises(names: Collection[str]) -> bool:
-    return any(name in _WEIGHTS or _SHARD.fullmatch(name) for name in names)
+    # With no adapter named "default", all weights are in subfolders.
+    only_subfolders = {model_config.TRAINER_STATE, "optimizer.pt", "README.md"} <= set(names)
+    return only_subfolders or any(name in _WEIGHTS or _SHARD.fullmatch(name) for name in names)
 
 
 def read(source: Imported, names: Collection[str]) -> None:
-    shard = next((name for name in names if _SHARD.fullmatch(name)), "")
-    file = next((name for name in _WEIGHTS if name in names), re.sub(r"-\d+-of-\d+", "", shard) + ".index.json")
-    weights = _read_shards(source, file) if file.endswith(".json") else source.load(file)
-    saved = next((source.load(name) for name in ("optimizer.pt", "optimizer.bin") if name in names), None)
-    source.catalog.layout = {"backend": "FSDP" if "fsdp" in file else "PyTorch"}
-    take(source, weights, saved, hub_names="fsdp" not in file)
+    file = next((name for name in _WEIGHTS if name in names), None)
+    if file is None and (shard := next(filter(_SHARD.fullmatch, names), None)):
+        file = re.sub(r"-\d+-of-\d+", "", shard) + ".index.json"  # so that the error names the missing index
+    weights: dict[str, Any] | adapters.AdapterFiles
+    if file is None or file in adapters.FILES:
+        weights = adapters.AdapterFiles(source, source.store)
+        if not weights.saved:
+            raise CorruptCheckpointError(f"{source.path} has Trainer's state, and no file of weights.")
+    else:
+        weights = _read_shards(source, file) if file.endswith(".json") else source.load(file)
+    optimizer = next((source.load(name) for name in _OPTIMIZERS if name in names), None)
+    from_fsdp = file == _FSDP_WEIGHTS
+    source.catalog.layout = {"backend": "FSDP" if from_fsdp else "PyTorch"}
+    take(source, weights, optimizer, hub_names=not from_fsdp)
 
 
-def take(source: Imported, weights: dict[str, Any], optimizer: dict[str, Any] | None, hub_names: bool) -> None:
-    """Publish a module's and an optimizer's state dicts now, and again once the model is known."""
+def take(
+    source: Imported, weights: dict[str, Any] | adapters.AdapterFiles, optimizer: dict[str, Any] | None, hub_names: bool
+) -> None:
+    """Publish a module's and an optimizer's state dicts now, and again once the model is known.
+
+    With `hub_names`, the weights are named and laid out as on the Hub, and their order says nothing.
+    """
+
+    def without_model() -> dict[str, Any]:
+        return weights if isinstance(weights, dict) else weights.without_model()
 
     def settle(job: Adapter | None) -> None:
         if job is None and (outline := model_config.outline(source)):
-            _publish(source, weights, optimizer, outline, None, ordered=True)
+            _publish(source, without_model(), optimizer, outline, None, ordered=True)
             return
         model = job.module if job else model_config.try_build(source)
         if model is None:
-            _publish(source, hub.with_adapter_name(source, weights), optimizer, None, None, ordered=not hub_names)
+            _publish(source, without_model(), optimizer, None, None, ordered=not hub_names)
             return
         catalog = job.describe() if job else model_config.describe(model)
-        renamed = hub.in_memory(weights, model, catalog, hub_names)
+        if isinstance(weights, dict):
+            renamed = hub.in_memory(weights, model, catalog, hub_names)
+        else:
+            renamed = weights.for_model(model, catalog)
         _publish(source, renamed, optimizer, catalog, job.group_names() if job else None, ordered=True)
 
-    _publish(source, weights, optimizer, None, None, ordered=False)
+    # Until then, the names of one file will do.
+    as_saved = weights if isinstance(weights, dict) else next(iter(weights.saved.values()))
+    _publish(source, as_saved, optimizer, None, None, ordered=False)
     source.settle = settle
 
 
@@ -77,14 +102,15 @@ def _publish(
 ) -> None:
     named = Named()
     named.take_module({unwrapped(name): value for name, value in weights.items()})
-    if hub.is_adapter(source, named.weights):
+    if adapters.is_adapter(source, named.weights):
         named.omitted.add(ANY_FROZEN)
     if model:
         _fit(named, model)
-    found = optimizer is not None and name_state(named, optimizer, live, ordered=ordered)
-    source.lacks_optimizer = _UNNAMED if optimizer is not None and not found else None
-    if found:
-        _set_roles(named, model)
+    if optimizer is not None:
+        found = name_state(named, optimizer, live, ordered=ordered)
+        source.lacks_optimizer = None if found else _UNNAMED
+        if found:
+            _set_roles(named, model)
     publish(source, named)
 
 

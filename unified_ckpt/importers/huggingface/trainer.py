@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
+from unified_ckpt.conventions import sections
 from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import CorruptCheckpointError, some
 from unified_ckpt.fragment import STATE, Key
+from unified_ckpt.importers.huggingface import accelerate, adapters
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.pickles import fields
 from unified_ckpt.importers.toolkit.state import scheduler_section
@@ -19,16 +21,26 @@ _MOST_BYTES = 1 << 30
 
 def add_state(source: Imported) -> None:
     # Under DeepSpeed, the engine's files are one level down.
-    store = source.store.parent()[0] if source.format in ("deepspeed", "universal") else source.store
-    names = store.entries()
-    if store is not source.store and not (TRAINER_STATE in names or "random_states_0.pkl" in names):
+    nested = source.format in ("deepspeed", "universal")
+    store = source.store.parent()[0] if nested else source.store
+    try:
+        names = store.entries()
+    except PermissionError:  # the user's rights may end at the checkpoint
         return
-    data = store.read(TRAINER_STATE, _MOST_BYTES)
-    if file := next((name for name in ("scheduler.pt", "scheduler.bin") if name in names), None):
-        source.sections["scheduler"] = scheduler_section(source, source.load(file, store))
+    if nested and TRAINER_STATE not in names and not accelerate.count_processes(names):
+        return
+    accelerate.add_state(source, store, names)
+    if accelerate.holds_several_models(names):
+        if nested:
+            accelerate.add_engines(source, store, names)
+    elif file := next((name for name in ("scheduler.pt", "scheduler.bin") if name in names), None):
+        source.sections[sections.SCHEDULER] = scheduler_section(source, source.load(file, store))
     if "scaler.pt" in names and (scaler := source.load("scaler.pt", store)):
-        source.sections["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
-    if data is not None:
+        for model in (source, *source.parts.values()):
+            cast(Imported, model).sections[sections.LOSS_SCALE] = sections.loss_scale_of_torch(scaler)
+    if nested and source.catalog.omitted:
+        adapters.add_frozen(source, store)
+    if (data := store.read(TRAINER_STATE, _MOST_BYTES)) is not None:
         _add_progress(source, store, names, data)
 
 
@@ -47,7 +59,7 @@ def _add_progress(source: Imported, store: Store, names: Collection[str], data: 
     generators = [name for name in names if name.startswith("rng_state") and name.endswith(".pth")]
     ranks = fields(args.get("distributed_state")).get("num_processes") or len(generators)
     catalog.world_size = max(catalog.world_size, ranks)
-    source.sections["trainer"] = {"state": text, "batch": _batch(source, state, args, ranks), "ranks": ranks}
+    source.sections[sections.TRAINER] = {"state": text, "batch": _batch(source, state, args, ranks), "ranks": ranks}
     if generators:
         _add_generators(source, store, generators)
 

@@ -14,11 +14,11 @@ from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CorruptCheckpointError, MismatchError, UnsupportedError, listing, some
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import Catalog, Fragment, Key, Role, TensorInfo
-from unified_ckpt.geometry import Box, slabs
+from unified_ckpt.geometry import Box, Shape, slabs
 from unified_ckpt.importers.toolkit.files import File, Member, Storage, read_safetensors, read_torch, understood
 from unified_ckpt.importers.toolkit.lazy import Lazy, leaves
 from unified_ckpt.importers.toolkit.pickles import plain
-from unified_ckpt.source import Adapter, Progress, Request, Source
+from unified_ckpt.source import Adapter, Progress, Request, Source, advise
 from unified_ckpt.storage import Store
 
 T = TypeVar("T")
@@ -108,20 +108,22 @@ class Imported(Source):
     def meet(self, job: Adapter | None, request: Request) -> None:
         with understood(self.path):
             self.settle(job)
-        vars(self).pop("optimizer", None)
-        # Other programs save the padding of a vocabulary as if it were part of it.
-        true = dict(self.comm.union(list(job.padded_shapes().items()))) if job else {}
-        for key, tensor in list(self.tensors.items()) if true else ():
-            shape = true.get(key.name, tensor.shape)
-            if shape < tensor.shape and shape[1:] == tensor.shape[1:]:
-                self.add_like(key, tensor.narrow(0, 0, shape[0]), self.catalog.tensors[key])
+        vars(self).pop("optimizer", None)  # a cached copy
         # One look at one tensor should not read the whole flat buffer that its checksum covers.
         self.checks_reads = job is not None
-        if job and request.optimizer and self.lacks_optimizer and any(job.group_names()):
-            raise MismatchError(
-                f"{self.path} cannot resume the optimizer. {self.lacks_optimizer} "
-                "To start the optimizer afresh, pass load_optimizer_states=False."
-            )
+        if job is None:
+            return
+        self._strip_padding(dict(self.comm.union(list(job.padded_shapes().items()))))
+        if request.optimizer and self.lacks_optimizer and any(job.group_names()):
+            advice = advise(request.spelling.without_optimizer, "To start the optimizer afresh, {}.")
+            raise MismatchError(f"{self.label} cannot resume the optimizer. {self.lacks_optimizer}{advice}")
+
+    def _strip_padding(self, true_shapes: Mapping[str, Shape]) -> None:
+        """Other programs save the padding of a vocabulary as if it were part of it."""
+        for key, tensor in list(self.tensors.items()):
+            shape = true_shapes.get(key.name, tensor.shape)
+            if shape < tensor.shape and shape[1:] == tensor.shape[1:]:
+                self.add_like(key, tensor.narrow(0, 0, shape[0]), self.catalog.tensors[key])
 
     def mixed(self, evidence: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.path} mixes files from different saves: {evidence}")

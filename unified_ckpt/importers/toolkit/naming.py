@@ -34,7 +34,7 @@ def name_state(
     order = [name for name, weight in named.weights.items() if weight.role != "buffer"]
     spelling = {unwrapped(name): name for name in order}
     spelling |= {unwrapped(alias): name for alias, name in named.aliases.items() if name in named.weights}
-    shapes = [[_shape(state.get(number, {})) for number in group["params"]] for group in groups]
+    shapes = [[shape_in_state(state.get(number, {})) for number in group["params"]] for group in groups]
     sizes = list(map(len, shapes))
     fits = _by_shape(named, shapes) if masters is None else _by_master(named, masters)
 
@@ -66,7 +66,8 @@ def _by_master(named: Named, masters: Sequence[Sequence[Lazy]]) -> Fits:
     return cache(lambda group, place, name: same_start(masters[group][place], named.weights[name].tensor, 1024))
 
 
-def _shape(state: dict[str, Any]) -> Shape | None:
+def shape_in_state(state: dict[str, Any]) -> Shape | None:
+    """The shape of the parameter that has this optimizer state, if the state tells."""
     shapes = [value.shape for slot, value in state.items() if isinstance(value, Lazy) and slot != "step"]
     largest = max(shapes, key=lambda shape: (math.prod(shape), len(shape)), default=None)
     return None if is_opaque(state, largest) else largest
