@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BloomConfig, BloomFor
 
 import unified_ckpt
 from tests.support import bloom_pipeline as pipeline
+from tests.support.faults import names_in
 from tests.support.imported import BLOOM, INTERNLM, as_bloom, as_llama, expected, renamed, unpadded
 from tests.support.ranks import logged, run_ranks
 from tests.support.split_models import cross_entropy
@@ -58,7 +59,7 @@ def test_a_converted_sample_continues_in_trainer_on_three_ranks(sample, backend,
     assert run.rates == pytest.approx({step: 3e-3 * (9 - step) / 8 for step in range(4, 9)})
     assert sorted(sum((run.samples[step] for step in (5, 6)), run.samples[4]).elements()) == list(range(36))
     assert len(run.warnings) == 1 and "Going on from step 3" in run.warnings[0]
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-5", "checkpoint-8"]
+    assert sorted(names_in(tmp_path / "run")) == ["checkpoint-5", "checkpoint-8"]
     # From here on it is a run like any other.
     again = run_trainer(2, tmp_path / "again", "ddp", resume=str(tmp_path / "run" / "checkpoint-5"), **settings)
     assert_same_run(again, run, after=5)
