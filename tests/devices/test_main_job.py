@@ -30,7 +30,7 @@ def test_trainer_with_loader_workers_moves_from_two_ranks_to_three(tmp_path):
 
 @needs_standin  # the demo wants three devices
 def test_the_demo():
-    printed = run(sys.executable, "examples/demo.py", "--dataloader_num_workers=1")
+    printed = run(sys.executable, "examples/demo.py", "--dataloader_num_workers=1", STANDIN_DEVICES="3")
     assert "on 2 GPUs" in printed and "Keeping the global batch of 12" in printed
     assert "equal to the checkpoint's: True" in printed
     assert float(re.search(r"Largest gap: (\S+)", printed)[1]) < 1e-3

@@ -19,7 +19,7 @@ def test_the_host_and_the_devices_are_kept_apart():
         ones = torch.ones(2, device=device())
         with pytest.raises(TypeError, match="cuda:0"):
             ones.numpy()
-        for other in ("cpu", "cuda:1"):
+        for other in ["cpu", *(f"cuda:{index}" for index in range(1, torch.cuda.device_count()))]:
             with pytest.raises(RuntimeError, match="same device"):
                 ones + torch.ones(2, device=other)
         with pytest.raises(RuntimeError, match="cpu"):

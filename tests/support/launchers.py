@@ -28,7 +28,8 @@ def launcher(name, ranks, module=False):
 
 
 def environment(**variables):
-    return os.environ | {"PYTHONPATH": f"{SITE}{os.pathsep}{ROOT}", **variables}
+    paths = filter(None, [str(SITE), str(ROOT), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), **variables}
 
 
 def run(*command, cwd=ROOT, **variables):

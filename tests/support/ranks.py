@@ -1,6 +1,8 @@
 """Runs a function on real ranks over gloo. Ranks are forked, so the imports are paid for once."""
 
 import gc
+import importlib
+import importlib.metadata
 import logging
 import multiprocessing
 import os
@@ -9,8 +11,9 @@ import socket
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import deepspeed
@@ -37,8 +40,34 @@ torch.set_num_threads(1)
 unified_ckpt.enable()
 
 
+_IMPORTED_ON_FIRST_USE = [
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "torch._inductor.compiler_bisector",
+    "torch._subclasses.schema_check_mode",
+    "torch.distributed.algorithms.ddp_comm_hooks",
+    "torch.profiler._cupti_monitor",
+]
+
+
+@cache
+def _warm_up():
+    """Do once, before the fork, what the libraries would do in every rank."""
+    for name in _IMPORTED_ON_FIRST_USE:
+        with suppress(ImportError):  # not in every release
+            importlib.import_module(name)
+    with suppress(ImportError):  # this builds a table of a thousand regular expressions
+        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+    # Accelerate asks for these again and again, and each answer parses the package's whole description.
+    for name in ("metadata", "version"):
+        setattr(importlib.metadata, name, cached := cache(getattr(importlib.metadata, name)))
+        for library in ("accelerate", "deepspeed", "torch", "transformers"):
+            cached(library)
+
+
 def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False, **kwargs):
     """Each rank's result of `work`. Any rank's exception fails the test, unless ranks `may_die`: those give None."""
+    _warm_up()
     with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen(64)

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.launchers import ROOT, SITE
+from tests.support import launchers
 
 HERE = Path(__file__).parent
 ACTIVE = "STANDIN_LIBRARY" in os.environ
@@ -28,11 +28,10 @@ WITH_EVERY_PEER = {"alltoall", "alltoall_base"}
 
 def environment(devices=8):
     """The variables that put a new Python process, and those that it starts, on the stand-in."""
-    paths = [str(SITE), str(ROOT), os.environ.get("PYTHONPATH")]
     return {
         "STANDIN_LIBRARY": str(library()),
         "STANDIN_DEVICES": str(devices),
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONPATH": launchers.environment()["PYTHONPATH"],
         "TEST_ON_GPUS": "1",
         "DS_ACCELERATOR": "cuda",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
