@@ -8,6 +8,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 
 class Atlas:
@@ -66,7 +67,7 @@ def _live(param):
 
 def _everyones(value, group=None):
     values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, tree_map_only(torch.Tensor, torch.Tensor.cpu, value), group)
     return values
 
 

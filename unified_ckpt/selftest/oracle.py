@@ -23,7 +23,8 @@ def state_of_engine(engine: Any) -> State:
     steps = {int(state["step"]) for state in engine.optimizer.optimizer.state.values()}
     found = {"global_steps": str(engine.global_steps)}
     for name, param in engine.module.named_parameters():
-        with deepspeed.zero.GatheredParameters([param]):
+        # ZeRO-3 keeps small parameters whole between steps, and the end of this block would release them.
+        with deepspeed.zero.GatheredParameters([param], enabled=param.numel() == 0):
             found[f"value of {name}"] = _digest(param)
         found[f"master of {name}"] = _digest(safe_get_full_fp32_param(param))
         found[f"step of {name}"] = some(sorted(steps))

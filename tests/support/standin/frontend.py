@@ -57,6 +57,10 @@ class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
+    def elapsed_time(self, end):
+        """Torch's own refuses a subclass, and the stand-in keeps no time."""
+        return 1.0
+
 
 class DeviceContext:
     def __init__(self, device):
