@@ -17,7 +17,8 @@ from tests.differential.judge import Verdict, judge
 HEADINGS = {"ddp": "DDP", "fsdp2": "FSDP2", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 LEGEND = """\
 reshards: resumes on another rank count. same cut: resumes only on the rank count and backend that saved.
-one process: Trainer runs it only there. -: stock Trainer does not run it. *: stock's own resume fails or is not exact.\
+refused: refused before the first step. one process: Trainer runs it only there.
+-: stock Trainer does not run it. *: stock's own resume fails or is not exact.\
 """
 
 

@@ -77,15 +77,18 @@ class _WithTask(Samples):
         return super().__getitem__(number) | {"task_ids": 0}
 
 
-def _method(method):
+def _method(method, config_class):
     model = partial(_adapted, method, **SETTINGS.get(method, LAYERS | {"r": 4}))
     data = _WithTask if method in NEED_TASK_IDS else Samples
     return Subject(
         f"PEFT {method}",
         model=_mixture_of_loras if method == "XLORA" else model,
+        needs=("sklearn.cluster",) if method == "ADAMSS" else (),
         data=data,
         eval_data=data,
         random=method in RANDOM,
+        wrong_in_stock={"zero3": ("0/*.safetensors", "1/*.safetensors")} if method == "XLORA" else {},
+        refused_on=("fsdp2", "zero3") if issubclass(config_class, peft.PromptLearningConfig) else (),
     )
 
 
@@ -94,9 +97,10 @@ def _lora(name, **settings):
 
 
 METHODS = [
-    *(_method(method.value) for method in peft.PEFT_TYPE_TO_CONFIG_MAPPING),
+    *(_method(method.value, config_class) for method, config_class in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()),
     _lora("DoRA", use_dora=True),
     _lora("PiSSA", init_lora_weights="pissa"),
     _lora("with a trained head and biases", modules_to_save=["lm_head"], bias="all"),
-    Subject("PEFT LORA, with a second adapter", model=_two_loras),
+    # Under ZeRO-3 stock gathers no frozen weights, and PEFT fills a frozen adapter's file with the trained one's.
+    Subject("PEFT LORA, with a second adapter", model=_two_loras, wrong_in_stock={"zero3": ("frozen/*.safetensors",)}),
 ]

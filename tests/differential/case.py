@@ -32,6 +32,10 @@ class Subject:
     backends: tuple = BACKENDS
     # Whether training draws random numbers. Ranks get new streams on another rank count, so losses differ there.
     random: bool = False
+    # By backend, patterns for the files in which stock writes wrong values. Ours must exist, and may differ.
+    wrong_in_stock: dict = field(default_factory=dict)
+    # The backends on which the manual says that we refuse it before the first step.
+    refused_on: tuple = ()
 
     def cases(self):
         return [Case(self, backend) for backend in self.backends]

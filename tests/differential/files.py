@@ -20,19 +20,23 @@ STOCK_STATE = (
 )
 
 
-def of_run(folder, after):
-    """{step: {file: contents}} of the checkpoints past a step."""
+def of_run(folder, after, unread=()):
+    """{step: {file: contents}} of the checkpoints past a step. Files that match `unread` are only listed."""
     steps = {int(path.name.removeprefix("checkpoint-")): path for path in folder.glob("checkpoint-*")}
-    return {step: _of_checkpoint(path, folder) for step, path in steps.items() if step > after}
+    return {step: _of_checkpoint(path, folder, unread) for step, path in steps.items() if step > after}
 
 
-def _of_checkpoint(checkpoint, run_folder):
+def _of_checkpoint(checkpoint, run_folder, unread):
     found = {}
     for path in checkpoint.rglob("*"):
         name = path.relative_to(checkpoint).as_posix()
-        if path.is_file() and not any(fnmatch.fnmatch(name, pattern) for pattern in STOCK_STATE):
-            found[name] = _contents(path, run_folder)
+        if path.is_file() and not _matches(name, STOCK_STATE):
+            found[name] = "present" if _matches(name, unread) else _contents(path, run_folder)
     return found
+
+
+def _matches(name, patterns):
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def _contents(path, run_folder):
@@ -59,10 +63,10 @@ def _without_chance(value):
     return value
 
 
-def differences(got, expected, steps):
+def differences(got, expected):
     """Every file of `expected` must be there with the same contents. Further files are ours."""
     found = []
-    for step in steps:
+    for step in expected:
         if step not in got:
             found.append(f"checkpoint-{step} is missing")
             continue

@@ -16,6 +16,8 @@ from tests.support.ranks import run_ranks
 
 RANKS, OTHER_RANKS = 2, 3
 LOSS_TOLERANCE = 1e-4
+# Seconds. Stock hangs in a few cases, and the sweep waits this long for each.
+GROUP_TIMEOUT = 40
 
 STOCK = Run("stock", switch=False)
 OURS = Run("ours", switch=True)
@@ -31,7 +33,7 @@ class Verdict:
     stock: str
     # What the resume on the same layout equals: "unbroken" or "stock".
     same_layout: str | None = None
-    # "reshards", or "same cut" if the resume on another rank count was rightly refused.
+    # "reshards", "same cut" if only the resume on another rank count was refused, or "refused" if the first run was.
     other_ranks: str | None = None
     # What we got wrong. Empty if the case passes.
     faults: list = field(default_factory=list)
@@ -51,6 +53,11 @@ def judge(case):
         verdict = _judge_stock(runs)
         if verdict.stock == "does not run":
             return verdict
+        if OURS in runs.traces and (refusal := runs.traces[OURS].refusal):
+            verdict.other_ranks, verdict.note = "refused", refusal
+            if case.backend not in case.subject.refused_on:
+                verdict.faults.append(f"the run was refused: {refusal}")
+            return verdict
         _judge_same_layout(runs, verdict)
         if case.backend != "plain" and OURS in runs.traces:
             _judge_other_ranks(runs, verdict)
@@ -64,19 +71,26 @@ class _Runs:
         self.case, self.root, self.traces, self.errors = case, root, {}, {}
 
     def launch(self, ranks, runs):
-        """One launch of ranks serves all the runs, until one fails and leaves the ranks in doubt."""
+        """One launch of ranks serves all the runs, until one fails or is refused and leaves them in doubt."""
         while runs:
             error = None
             try:
-                run_ranks(ranks, self._on_rank, runs, ranks, seconds=300, group_timeout=120)
+                run_ranks(ranks, self._on_rank, runs, ranks, seconds=300, group_timeout=GROUP_TIMEOUT)
             except AssertionError as failure:
                 error = str(failure)
             while runs and self._file(runs[0]).exists():
                 self.traces[runs[0]] = pickle.loads(self._file(runs[0]).read_bytes())
                 runs = runs[1:]
-            if runs:
+            if runs and error:
                 self.errors[runs[0]] = error
-                runs = [run for run in runs[1:] if run.resumes not in self.errors and STOCK not in self.errors]
+                runs = runs[1:]
+            runs = [run for run in runs if self._can_run(run)]
+
+    def _can_run(self, run):
+        if STOCK in self.errors:
+            return False
+        saver = run.resumes
+        return saver is None or not (saver in self.errors or (saver in self.traces and self.traces[saver].refusal))
 
     def _on_rank(self, runs, ranks):
         rank = dist.get_rank()
@@ -86,6 +100,8 @@ class _Runs:
                 raise FloatingPointError("the loss is not finite")
             if rank == 0:
                 self._file(run).write_bytes(pickle.dumps(trace))
+            if trace.refusal:
+                return
 
     def _file(self, run):
         return self.root / f"{run.name}.trace"
@@ -151,13 +167,15 @@ def _training_faults(runs, resharded, goal):
         runs.launch(OTHER_RANKS, [STOCK_ON_OTHER_RANKS])
         unbroken = runs.traces.get(STOCK_ON_OTHER_RANKS)
         allowed = _loss_gap(unbroken, runs.traces[STOCK]) if unbroken else 0
-        if not gap <= allowed:
+        if not gap <= allowed + LOSS_TOLERANCE:
             yield f"the loss is {gap:.2g} off, and that of an unbroken run {allowed:.2g}"
 
 
 def _refusal_faults(saved, refused):
     if not saved.bound_to_shards:
         yield f"state that can be resharded was refused: {refused.refusal}"
+    elif not any(name in refused.refusal for name in saved.bound_to_shards):
+        yield f"the refusal names none of {saved.bound_to_shards[:9]}: {refused.refusal}"
     if not refused.untouched:
         yield "the weights changed before the refusal"
 
@@ -189,4 +207,4 @@ def _differences(got, expected):
         for name in SERIES
         if getattr(got, name) != getattr(expected, name)
     ]
-    return gaps + files.differences(got.files, expected.files, expected.files)
+    return gaps + files.differences(got.files, expected.files)

@@ -50,7 +50,7 @@ class Trace:
     # With the switch on: the whole state as it was saved or as it was restored, and what of it is bound to its shards.
     state: dict | None = None
     bound_to_shards: list = field(default_factory=list)
-    # The message if the resume was refused, and whether the weights were left alone.
+    # The message if the run was refused before it began, and whether the weights were left alone.
     refusal: str | None = None
     untouched: bool = True
 
@@ -154,7 +154,7 @@ def train(case, run, root, rank, ranks):
     try:
         trainer.train(resume_from_checkpoint=run.resumes is not None)
     except (unified_ckpt.MismatchError, unified_ckpt.UnsupportedError) as error:
-        if not run.resumes or tracer.trace.events:
+        if tracer.trace.events:
             raise
         tracer.trace.refusal = str(error)
         tracer.trace.untouched = not state.differences(state.trainable_weights(trainer.model), before)
@@ -162,7 +162,8 @@ def train(case, run, root, rank, ranks):
     assert_backend(trainer, case.backend)
     _barrier()
     if rank == 0:
-        tracer.trace.files = files.of_run(folder, after=stop if run.resumes else 0)
+        unread = case.subject.wrong_in_stock.get(case.backend, ())
+        tracer.trace.files = files.of_run(folder, stop if run.resumes else 0, unread)
     return tracer.trace
 
 

@@ -59,7 +59,10 @@ def bound_to_shards(trainer):
     shared = {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, dict(_leaves("", loose | own | shared)))
-    return sorted(bound.union(*(differences(other, everyones[0]) for other in everyones[1:])))
+    for other in everyones[1:]:
+        for path in differences(other, everyones[0]):
+            bound.update(name for name in path.split("/") if name and not name.isdigit() and name != "param_groups")
+    return sorted(bound)
 
 
 def differences(got, expected):

@@ -16,7 +16,7 @@ def capture(scheduler: Any, examples: Sequence[str | None]) -> dict[str, Any]:
 def misfit(scheduler: Any, saved: dict[str, Any] | None) -> str | None:
     kind = type(scheduler).__name__
     if saved is None:
-        return f"This job has a {kind}, and no scheduler state was saved. Load without it to restart the schedule."
+        return f"This job has a {kind}, and no scheduler state was saved."
     if saved.get("kind", kind) != kind:
         return f"A {saved['kind']} wrote the scheduler state, and this job has a {kind}."
     return None
