@@ -7,6 +7,7 @@ ON_GPUS = os.environ.get("TEST_ON_GPUS") == "1"
 if ON_GPUS:
     # Ranks are forked, so this process must not start CUDA. TF32 would be outside the tolerances.
     os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", NVIDIA_TF32_OVERRIDE="0", NCCL_SOCKET_IFNAME="lo")
+    os.environ["USE_HUB_KERNELS"] = "0"  # Transformers would download them
 else:
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 os.environ.update(

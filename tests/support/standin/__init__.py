@@ -38,6 +38,7 @@ def environment(devices=8):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
+        "USE_HUB_KERNELS": "0",  # Transformers would download real CUDA kernels
     }
 
 
