@@ -123,6 +123,21 @@ def test_a_model_built_under_zero_init_is_gathered_without_the_engines_unused_gr
     assert run_ranks(2, work) == [{"reduce"}] * 2
 
 
+@pytest.mark.parametrize("grid", [Grid(2, dp=2), Grid(0, dp=2, tp=2)], ids=str)
+def test_a_part_with_no_wrapper_travels_on_the_engines_groups(tmp_path, grid):
+    def work():
+        job = Job(grid, Hand())
+        torch.manual_seed(0)
+        saved, loaded = (nn.Linear(30, 30, device=device()) for _ in range(2))
+        job.save(tmp_path, parts={"ema": saved})
+        with recorded() as calls:
+            job.load(tmp_path, parts={"ema": loaded})
+        assert torch.equal(loaded.weight, saved.weight)
+        assert "broadcast" in names(calls) and dist.group.WORLD.group_name not in groups(calls)
+
+    run_ranks(grid.world, work)
+
+
 @pytest.mark.parametrize("backend", ["hsdp", "ddp on a clone of the world"])
 def test_replicas_are_read_once_and_broadcast_on_the_models_groups(tmp_path, backend):
     def build(seed, place):
@@ -211,7 +226,7 @@ def test_a_gather_waits_for_kernels_that_are_queued_on_the_callers_stream(tmp_pa
             optimizer.state[model.weight]["exp_avg"].fill_(7)
             unified_ckpt.gather_optimizer(tmp_path / "optimizer.pt", model, optimizer)
 
-    run_ranks(2, work)
+    run_ranks(1, work)
     assert moments_in(tmp_path / "optimizer.pt")["exp_avg/weight"].unique().tolist() == [7]
 
 

@@ -17,7 +17,7 @@ import xxhash
 from unified_ckpt import errors
 from unified_ckpt.comm import backends
 from unified_ckpt.comm.messages import Combine, Failure, Messenger, describe
-from unified_ckpt.comm.routes import DeviceLinks, Members
+from unified_ckpt.comm.routes import DeviceLinks, Members, plan_hops
 from unified_ckpt.errors import CheckpointError, RankError
 from unified_ckpt.options import DEFAULT_TIMEOUT
 
@@ -40,7 +40,7 @@ class RankGroup:
         self.timeout = timeout
         # See `bind`.
         self._device = torch.device("cpu")
-        self._training_groups: Sequence[dist.ProcessGroup] = ()
+        self._training_groups: dict[dist.ProcessGroup, None] = {}
         # For CPU tensors, where the job's own backend cannot move them.
         self._own_gloo: Any = None
         # The operation in progress, and the last error that all ranks raised.
@@ -60,13 +60,13 @@ class RankGroup:
         return group
 
     def bind(self, device: torch.device, groups: Sequence[dist.ProcessGroup]) -> None:
-        """Say where a model trains and on which process groups, in place of the last one. Sends no message.
+        """Say where the next model is and on which process groups it trains. Sends no message.
 
-        Device tensors travel on these groups alone. A device that cannot be served is refused.
+        Device tensors travel only on the groups of the models bound so far. A device that cannot be served is refused.
         """
         backends.check_device(device)
         self._device = torch.device("cpu") if device.type == "meta" else device
-        self._training_groups = groups
+        self._training_groups |= dict.fromkeys(groups)
 
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
@@ -142,14 +142,18 @@ class RankGroup:
         if self.size == 1 or set(backends.backends_of().values()) == {"gloo"}:
             return DeviceLinks(self._device, [], {})
         mine: dict[Members, dist.ProcessGroup] = {}
-        for group in self._training_groups:
+        # The world comes last, and below it is dropped if it is not needed. For a model with no wrapper, such as an
+        # average of the weights beside an engine, it is only a guess.
+        for group in sorted(self._training_groups, key=lambda group: group is dist.group.WORLD):
             if group.size() > 1 and backends.runs_on(self._device, group):
                 mine.setdefault(tuple(sorted(dist.get_process_group_ranks(group))), group)
         lists, list_of_rank = self.distinct([(members, group.group_name) for members, group in mine.items()])
         # A collective would hang on a group that one of its members has not bound.
         votes = Counter(entry for number in list_of_rank for entry in lists[number])
         agreed = [members for (members, _), count in votes.items() if count == len(members)]
-        return DeviceLinks(self._device, agreed, mine)
+        subgroups = [members for members in agreed if len(members) < self.size]
+        subgroups_link_all = plan_hops(subgroups, 0, range(self.size)) is not None
+        return DeviceLinks(self._device, subgroups if subgroups_link_all else agreed, mine)
 
     def host_group(self) -> Any:
         """A gloo group of all ranks, for CPU tensors. This is also a barrier."""
