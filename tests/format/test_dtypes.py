@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import unified_ckpt
-from tests.support import models
+from tests.support import models, releases
 from tests.support.engines import Layout, make_engine, train
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import run_ranks
@@ -55,6 +55,7 @@ def test_the_librarys_files_are_read_alike(tmp_path, dtype):
     assert bits(unified_ckpt.open(tmp_path).weights) == bits(weights)
 
 
+@releases.needs("float4", torch="2.8")
 def test_a_float4_scalar_is_refused_by_name(tmp_path):
     model = nn.Module()
     model.register_buffer("lone", any_bits(torch.float4_e2m1fn_x2))
@@ -65,8 +66,7 @@ def test_a_float4_scalar_is_refused_by_name(tmp_path):
 def test_lora_resumes_on_frozen_scales_that_are_left_out_whatever_their_dtype(tmp_path):
     def work(seed):
         engine = make_engine(Layout(1, 2), lambda: models.lora(base_seed=0), seed)
-        # The last has no name in safetensors.
-        scales = [any_bits(dtype, 16) for dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2, torch.complex128)]
+        scales = [any_bits(dtype, 16) for dtype in (*ONE_BYTE, torch.complex128)]  # safetensors lacks the last
         train(engine, [seed])
         saved = engine_state(engine)
         engine.module.scales = nn.ParameterList(nn.Parameter(scale, requires_grad=False) for scale in scales)
