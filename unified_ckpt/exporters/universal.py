@@ -100,9 +100,10 @@ def _parameter_files(
 
 def _model_files(model: dict[str, Any], variant: Variant) -> dict[str, Any]:
     stage3_file = "zero_pp_rank_0_mp_rank_00_model_states.pt"
-    if variant == Variant.STAGE_3:
-        # As the only rank of such a job, whose frozen weights are whole in "module".
-        return {stage3_file: model | {"dp_world_size": 1, "frozen_param_shapes": model["frozen_param_shapes"] and {}}}
+    if Variant.STAGES_1_AND_2 not in variant:
+        # As the only rank of such a job. The frozen weights are whole in "module", so none has fragments.
+        fragmented: dict[str, Any] | None = None if model["frozen_param_shapes"] is None else {}
+        return {stage3_file: model | {"dp_world_size": 1, "frozen_param_shapes": fragmented}}
     files = {"mp_rank_00_model_states.pt": model}
     if Variant.STAGE_3 in variant:
         # The frozen weights need not be stored twice: stage 3 takes only the buffers and the counters.

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.importers.deepspeed import internlm, megatron, stock, universal
+from unified_ckpt.importers.deepspeed import internlm, megatron, tag_folder, universal
 from unified_ckpt.importers.huggingface import accelerate, dcp, folder, trainer
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.files import understood
@@ -17,7 +17,7 @@ FORMATS: dict[str, Any] = {
     "universal": universal,
     "megatron": megatron,
     "internlm": internlm,
-    "deepspeed": stock,
+    "deepspeed": tag_folder,
     "dcp": dcp,
     "transformers": folder,
 }

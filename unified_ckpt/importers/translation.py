@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from unified_ckpt.conventions import model_config
+from unified_ckpt.conventions import model_config, sections
 from unified_ckpt.errors import OptionError, UnsupportedError, some
-from unified_ckpt.fragment import STATE, Fragment, Key
-from unified_ckpt.geometry import flat_boxes
+from unified_ckpt.fragment import STATE, Key
 from unified_ckpt.importers import FORMATS
 from unified_ckpt.importers.toolkit import tables
 from unified_ckpt.importers.toolkit.base import Imported
@@ -27,7 +26,7 @@ def prepared(source: Source, names: str | None = None, to: str | None = None) ->
     """
     if names not in (None, "transformers"):
         raise OptionError(f"Bad value {names!r} for names: expected 'transformers'.")
-    if tables.ORIGIN not in getattr(source, "sections", ()) and Key(tables.ORIGIN, STATE) not in source.catalog.tensors:
+    if not _is_model_parallel_import(source):
         if to and (unused := source.facts.keys() - {"config"}):
             raise OptionError(f"{source.path} records all that is needed. Leave out the fact {some(sorted(unused))}.")
         return source
@@ -41,6 +40,12 @@ def prepared(source: Source, names: str | None = None, to: str | None = None) ->
         source = _editable(source)
         program.for_universal(source, known)
     return source
+
+
+def _is_model_parallel_import(source: Source) -> bool:
+    if isinstance(source, Imported):
+        return tables.ORIGIN in source.sections
+    return Key(tables.ORIGIN, STATE) in source.catalog.tensors
 
 
 def _as_transformers(source: Imported, program: Any, known: dict[str, Any]) -> Imported:
@@ -59,15 +64,16 @@ def _as_transformers(source: Imported, program: Any, known: dict[str, Any]) -> I
             source.add_like(Key(target, key.slot), block, saved.tensors[key])
     source.catalog.aliases = dict(program.TIES)
     _describe(source, config)
-    optimizer = source.sections["optimizer"]
+    optimizer = source.sections[sections.OPTIMIZER]
     optimizer["scalars"] = {new: values for name, values in optimizer["scalars"].items() for new in targets[name]}
     for group in optimizer["groups"]:
         group["params"] = [new for name in group["params"] for new in targets[name]]
     # The schedule's state is of a class that only the program that saved has.
-    for section in (tables.ORIGIN, "scheduler"):
+    for section in (tables.ORIGIN, sections.SCHEDULER):
         source.sections.pop(section, None)
     state = json.dumps({"global_step": source.catalog.step or 0})
-    source.sections["trainer"] = {"state": state, "joins": source.catalog.layout["backend"]}
+    # "joins" names the program that the run came from, for Trainer's messages.
+    source.sections[sections.TRAINER] = {"state": state, "joins": source.catalog.layout["backend"]}
     return source
 
 
@@ -92,12 +98,13 @@ def _refuse(source: Source, reasons: list[str]) -> None:
 
 
 def _editable(source: Source) -> Imported:
+    """The same checkpoint, with tensors that can be cut and renamed."""
     if isinstance(source, Imported):
         vars(source).pop("optimizer", None)  # a cached copy
         return source
     view = Imported(open_store(source.path), source.format, facts=source.facts)
     view.catalog, view.sections = copy.deepcopy(source.catalog), source.states()
-    view.notes = view.sections["notes"]
+    view.notes = view.sections[sections.NOTES]
     view.catalog.tensors.clear()
     view.verify = source.verify  # type: ignore[method-assign]
     for key, info in source.catalog.tensors.items():
@@ -109,9 +116,7 @@ def _editable(source: Source) -> Imported:
 class _Stored(Elements):
     def __init__(self, source: Source, key: Key) -> None:
         self._source, self._key = source, key
-        self._shape, self.dtype = source.catalog.tensors[key][:2]
+        self.dtype = source.catalog.tensors[key].dtype
 
     def read_range(self, start: int, out: torch.Tensor) -> None:
-        boxes = flat_boxes(self._shape, start, start + len(out))
-        views = out.split([box.volume for box in boxes])
-        self._source.fill([Fragment(self._key, box, view.view(box.size)) for box, view in zip(boxes, views)])
+        self._source.fill_range({self._key: out}, start)

@@ -16,7 +16,7 @@ from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state
-from unified_ckpt.importers.deepspeed import stock as stock_files
+from unified_ckpt.importers.deepspeed import tag_folder
 from unified_ckpt.integrations import stock_loader
 from unified_ckpt.integrations.common import (
     check_at_start,
@@ -222,7 +222,7 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
             served = comm.broadcast(comm.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
             # With the flag on, we read all the stock checkpoints that every rank can see.
             wanted = options is not None and not engine.use_node_local_storage()
-            ours = not served or (wanted and stock_files.recognises(locator.entries(folder)))
+            ours = not served or (wanted and tag_folder.recognises(locator.entries(folder)))
         elif not ours and locator.finds_nothing(tag):
             manager.note_nothing_found(tag)
         try:

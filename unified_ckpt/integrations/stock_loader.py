@@ -8,7 +8,7 @@ from unified_ckpt.adapters.deepspeed import EngineJob
 from unified_ckpt.errors import CheckpointError
 from unified_ckpt.format.manifest import LATEST
 from unified_ckpt.importers import FORMATS
-from unified_ckpt.importers.deepspeed import stock
+from unified_ckpt.importers.deepspeed import tag_folder
 from unified_ckpt.importers.toolkit.files import File, read_torch
 from unified_ckpt.importers.toolkit.pickles import fields
 from unified_ckpt.source import Request
@@ -21,7 +21,7 @@ _PLACEMENT = ("round_robin_gradients", "parameter_alignment")
 def serves(engine: Any, root: Store, tag: str | None, folder: Store, request: Request) -> bool:
     """Whether DeepSpeed finds `folder` and restores it rightly, or rightly finds nothing. Reads one model file."""
     names = folder.entries()
-    if not stock.recognises(names):
+    if not tag_folder.recognises(names):
         # A first launch may point at a folder that has only the model to start from.
         has_optimizer = any(name.startswith("optimizer") for name in names) or FORMATS["dcp"].recognises(names)
         return request.optimizer and not has_optimizer
@@ -35,7 +35,7 @@ def serves(engine: Any, root: Store, tag: str | None, folder: Store, request: Re
     if root.child(named).identity() != folder.identity():
         return False
     try:
-        file = min(name for name in names if stock.MODEL_FILE.fullmatch(name))
+        file = min(name for name in names if tag_folder.MODEL_FILE.fullmatch(name))
         experts = [name for name in names if name.startswith("expp_rank") and "_mp_rank_00_" in name]
         return _same_layout(engine, read_torch(File(folder, file)), file.startswith("zero_"), experts, request)
     except (CheckpointError, ValueError, KeyError):

@@ -12,7 +12,7 @@ from unified_ckpt.format.manifest import LATEST, MANIFEST, MOST_BYTES, Manifest,
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.views import FolderViews
 from unified_ckpt.importers import importer_for
-from unified_ckpt.importers.deepspeed import stock
+from unified_ckpt.importers.deepspeed import tag_folder
 from unified_ckpt.manager import stock_saves
 from unified_ckpt.manager.descent import Save
 from unified_ckpt.manager.survey import listed
@@ -45,7 +45,7 @@ class Opener:
             self.comm.warn(f"{folder.location} holds a unified save and a later stock one. The stock one is read.")
         elif MANIFEST in names:
             return self._unified(store, names)
-        elif save_ids(names) and stock.recognises(names):
+        elif save_ids(names) and tag_folder.recognises(names):
             self.comm.warn(f"{store.path(MANIFEST)} is missing, so the stock checkpoint beside it is read.")
         elif save_ids(names):
             raise CorruptCheckpointError(

@@ -25,14 +25,16 @@ _PROJECTIONS = (("gate_proj", "down_proj", "up_proj"), ("w1", "w2", "w3"))
 
 def read_files(source: Imported, model: dict[str, Any], mp_rank: int) -> dict[str, Any]:
     """Under their global numbers. AutoEP's stacks are one entry an expert."""
-    counts = [layer["num_experts"] for layer in model.get("ds_autoep_layers") or ()] or model["num_experts"]
+    expert_counts = [layer["num_experts"] for layer in model.get("ds_autoep_layers") or ()] or model["num_experts"]
     files = [
-        f"layer_{n}_expert_{e}_mp_rank_{mp_rank:02d}_model_states.pt" for n, c in enumerate(counts) for e in range(c)
+        f"layer_{layer}_expert_{expert}_mp_rank_{mp_rank:02d}_model_states.pt"
+        for layer, count in enumerate(expert_counts)
+        for expert in range(count)
     ]
     return {name: value for state in source.load_all(files) for name, value in state.items()}
 
 
-def teams(files: list[str], count: int, model: dict[str, Any]) -> list[list[str]]:
+def files_by_expert_rank(files: list[str], count: int, model: dict[str, Any]) -> list[list[str]]:
     """For each expert-parallel rank, the `count` files that share its group. Dense groups have one such rank."""
     size = len(files) // count
     if fields(model["ds_config"]).get("use_data_before_expert_parallelism"):
@@ -41,7 +43,10 @@ def teams(files: list[str], count: int, model: dict[str, Any]) -> list[list[str]
 
 
 def renumbered(named: Named, held: Places, place: int, size: int) -> Places:
-    """Every rank numbers its experts from 0, and AutoEP stacks them."""
+    """What the expert-parallel rank `place` of `size` holds, under the experts' global numbers.
+
+    Every rank numbers its experts from 0, and AutoEP stacks them.
+    """
     found: Places = {}
     for name, (start, shape) in held.items():
         if f"{name}.0" in named.weights:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.importers.toolkit import tables
@@ -66,7 +67,9 @@ def read(source: Imported, names: Collection[str]) -> None:
     tp, pp = (size + 1 for size in max(saved))
     stages = _renumbered(source, saved, small.get("model_config.pt", {}).get("num_layers"))
     known = _facts(source, saved, stages, small.get("model_config.pt", {}))
-    ranks = [Named({n: Weight(v) for p in range(pp) for n, v in stages[t, p].items()}) for t in range(tp)]
+    ranks = [Named() for _ in range(tp)]
+    for (rank, _), stage in stages.items():
+        ranks[rank].weights |= {name: Weight(tensor) for name, tensor in stage.items()}
     groups, shards = _read_optimizers(source, names, stages, ranks)
     whole = tables.merge(source, table(known), ranks)
     whole.groups = groups
@@ -105,17 +108,20 @@ def _read_models(source: Imported, names: Collection[str]) -> dict[tuple[int, in
 def _renumbered(
     source: Imported, saved: dict[tuple[int, int], dict[str, Lazy]], layers: int | None
 ) -> dict[tuple[int, int], Stage]:
-    parts = {key: match.groups() for tensors in saved.values() for key in tensors if (match := _NAME.fullmatch(key))}
+    """Each file's parameters, with the blocks numbered through the whole model."""
+    parsed = {key: match.groups() for tensors in saved.values() for key in tensors if (match := _NAME.fullmatch(key))}
     # The model runs through chunk 0 of every stage, then through chunk 1.
-    blocks = {
-        (int(parts[k][0] or 0), p, int(parts[k][1])) for (_, p), keys in saved.items() for k in keys if parts[k][1]
-    }
+    blocks = set()
+    for (_, stage), tensors in saved.items():
+        for chunk, block, _ in (parsed[key] for key in tensors):
+            if block:
+                blocks.add((int(chunk or 0), stage, int(block)))
     numbers = {block: number for number, block in enumerate(sorted(blocks))}
     if layers is not None:
         source.require_same("the number of layers", {"model_config.pt": layers, "the model files": len(numbers)})
 
     def name(key: str, stage: int) -> str:
-        chunk, block, rest = parts[key]
+        chunk, block, rest = parsed[key]
         return f"model.blocks.{numbers[int(chunk or 0), stage, int(block)]}.{rest}" if block else f"model.{rest}"
 
     return {
@@ -182,7 +188,9 @@ def _read_optimizers(
     source.require_same("the optimizer's step", steps)
     tables.check_masters(source, pairs)
     if scaler := saved[found[0]].get("grad_scaler"):
-        source.sections["loss_scale"] = {"scale": float(plain(scaler["_scale"])), "good_steps": scaler["_growth_step"]}
+        source.sections[sections.LOSS_SCALE] = sections.loss_scale(
+            float(plain(scaler["_scale"])), scaler["_growth_step"]
+        )
     return tables.joined_groups(groups), len(grid[0, 0])
 
 
@@ -209,7 +217,7 @@ def _owners(source: Imported, file: str, plan: list[Any], model: str, stage: Sta
 
 def _add_progress(source: Imported, names: Collection[str], small: dict[str, Any], whole: Named) -> None:
     # The mark is written last. A snapshot's folder is used again and again, and keeps its earlier marks.
-    marks = [int(name[:-5]) for name in names if re.fullmatch(r"\d+\.step", name)]
+    marks = [int(name.removesuffix(".step")) for name in names if re.fullmatch(r"\d+\.step", name)]
     context = small.get("context.pt", {})
     steps = {"context.pt": context.get("step_count"), f"{max(marks, default=0)}.step": max(marks, default=None)}
     if steps := {file: step for file, step in steps.items() if step is not None}:
@@ -219,8 +227,13 @@ def _add_progress(source: Imported, names: Collection[str], small: dict[str, Any
     step = next(iter(steps.values()), plain(next(iter(whole.state.values())).get("step")))
     source.catalog.step = None if step is None else int(step)
     if "schedulder.pt" in small:
-        source.sections["scheduler"] = {"kind": "FineTuneCosineAnnealingWarmupLR", "state": small["schedulder.pt"]}
-    source.sections["client_state"] = {name[:-3]: value for name, value in small.items() if name != "schedulder.pt"}
+        source.sections[sections.SCHEDULER] = {
+            "kind": "FineTuneCosineAnnealingWarmupLR",
+            "state": small["schedulder.pt"],
+        }
+    source.sections[sections.CLIENT_STATE] = {
+        name.removesuffix(".pt"): value for name, value in small.items() if name != "schedulder.pt"
+    }
 
 
 def config(source: Imported, saved: Catalog, known: dict[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from unified_ckpt.conventions import model_config
+from unified_ckpt.conventions import model_config, sections
 from unified_ckpt.errors import CorruptCheckpointError, OptionError, UnsupportedError, some
+from unified_ckpt.exporters import universal
 from unified_ckpt.fragment import MOMENT, Catalog, Key
-from unified_ckpt.importers.deepspeed import stock, zero
+from unified_ckpt.importers.deepspeed import tag_folder, zero
 from unified_ckpt.importers.toolkit import lazy, tables
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.lazy import Lazy
@@ -70,7 +71,7 @@ def read(source: Imported, names: Collection[str]) -> None:
     models = _read_models(source, names)
     if models is None:
         source.format, source.files = "deepspeed", []
-        return stock.read(source, names)
+        return tag_folder.read(source, names)
     model: dict[str, Any] = next(iter(models.values()), {})
     args = fields(model.get("args"))
     ranks, files = _read_layers(source, names, args)
@@ -91,9 +92,9 @@ def read(source: Imported, names: Collection[str]) -> None:
 
 def _read_models(source: Imported, names: Collection[str]) -> Files | None:
     """One file for each stage and tensor-parallel rank. Empty if there are none, and None for another pipeline's."""
-    found = sorted(name for name in names if stock.MODEL_FILE.fullmatch(name))
+    found = sorted(name for name in names if tag_folder.MODEL_FILE.fullmatch(name))
     if not found:
-        if any(map(stock.OPTIMIZER_FILE.fullmatch, names)):
+        if any(map(tag_folder.OPTIMIZER_FILE.fullmatch, names)):
             raise CorruptCheckpointError(
                 f"{source.store.path('mp_rank_00_model_states.pt')} is missing, like all of its kind. Only they say "
                 "which parameters the optimizer files hold."
@@ -136,9 +137,12 @@ def _read_layers(source: Imported, names: Collection[str], args: dict[str, Any])
     if args:
         tp, count = args["tensor_model_parallel_size"], args["num_layers"]
     else:
+        # The attention's output projection is square, and cut by columns.
         rows, columns = next(iter(blocks.values()))["self_attention.dense.weight"].shape
+        tp = rows // columns
+        # The last file is the final norm's, unless that is missing.
         last = max(saved, key=lambda name: found[name])
-        tp, count = rows // columns, found[last][0] - FIRST_BLOCK + (1 if last in blocks else -1)
+        count = found[last][0] - FIRST_BLOCK + (1 if last in blocks else -1)
     indices = [_EMBEDDING_LAYER, *range(FIRST_BLOCK, FIRST_BLOCK + count), FIRST_BLOCK + count + 1]
     expected = [_layer_file(index, rank) for index in indices for rank in range(tp)]
     tables.require_just(source, list(saved), expected, f"a model of {count} layers at TP{tp}")
@@ -161,7 +165,7 @@ def _read_optimizers(
     source: Imported, names: Collection[str], models: list[Any], ranks: list[Named], layers: list[Files]
 ) -> list[dict[str, Any]] | None:
     """Put masters and state into `ranks`, and return the groups."""
-    found = sorted(name for name in names if stock.OPTIMIZER_FILE.fullmatch(name))
+    found = sorted(name for name in names if tag_folder.OPTIMIZER_FILE.fullmatch(name))
     if not found:
         if models and models[0].get("optimizer"):
             source.lacks_optimizer = "It is in the model files, as fp16 without ZeRO saves it, and has no names there."
@@ -188,7 +192,8 @@ def _read_optimizers(
 
 def _read_wrappers(source: Imported, found: list[str], mp: int, dp: int) -> list[Files]:
     """For each model-parallel rank, what its data-parallel ranks' optimizer wrappers saved."""
-    grid = [stock.optimizer_files("bf16_" * found[0].startswith("bf16_"), dp, rank) for rank in range(mp)]
+    prefix = "bf16_" if found[0].startswith("bf16_") else ""
+    grid = [tag_folder.optimizer_files(prefix, dp, rank) for rank in range(mp)]
     files = [file for row in grid for file in row]
     tables.refuse_others(source, found, files, f"a job of {mp} model-parallel ranks at DP{dp}")
     wrappers = zero.read_wrappers(source, files)
@@ -246,13 +251,13 @@ def _facts(source: Imported, model: dict[str, Any], args: dict[str, Any], rows: 
 
 def _add_progress(source: Imported, model: dict[str, Any], args: dict[str, Any]) -> None:
     source.catalog.step = model["global_steps"]
-    source.sections["engine"] = stock.counters(model)
+    source.sections[sections.ENGINE] = tag_folder.counters(model)
     if model.get("lr_scheduler"):
-        source.sections["scheduler"] = {"kind": "AnnealingLR", "state": model["lr_scheduler"]}
+        source.sections[sections.SCHEDULER] = {"kind": "AnnealingLR", "state": model["lr_scheduler"]}
     # An enum is pickled as its class and its value.
     values = {key: value.args[0] if isinstance(value, Inert) and value.args else value for key, value in args.items()}
     kept = {key: model[key] for key in ("iteration", "tokens", "checkpoint_version", "checkpoint_info") if key in model}
-    source.sections["client_state"] = kept | {"args": argparse.Namespace(**values)}
+    source.sections[sections.CLIENT_STATE] = kept | {"args": argparse.Namespace(**values)}
 
 
 def config(source: Imported, saved: Catalog, known: dict[str, Any]) -> dict[str, Any]:
@@ -280,7 +285,7 @@ def config(source: Imported, saved: Catalog, known: dict[str, Any]) -> dict[str,
 
 def for_universal(source: Imported, known: dict[str, Any]) -> None:
     """What Megatron-DeepSpeed's loader needs beyond DeepSpeed's, at any TP and PP."""
-    weights, optimizer = source.catalog.weights(), source.sections["optimizer"]
+    weights, optimizer = source.catalog.weights(), source.sections[sections.OPTIMIZER]
     trained = [name for name, info in weights.items() if info.role == "parameter"]
     if not optimizer["scalars"]:
         # The loader opens the moments of every parameter, and skips those beyond the last group that is listed.
@@ -300,10 +305,10 @@ def for_universal(source: Imported, known: dict[str, Any]) -> None:
     # Not `vocab_divisibility_padding_tensor`, with which DeepSpeed 0.7 writes the padding over the true rows.
     marks[EMBEDDING] |= {"vocab_tensor": True}
     model_file: dict[str, Any] = {"iteration": source.catalog.step or 0, "checkpoint_version": 3.0}
-    if "scheduler" not in source.sections:
+    if sections.SCHEDULER not in source.sections:
         model_file["lr_scheduler"] = dict.fromkeys(_SCHEDULE_KEYS) | {"num_steps": 0}
         source.note("No schedule was saved. Start Megatron-DeepSpeed with --override-lr-scheduler.")
-    source.sections["universal"] = {"tensors": marks, "model_file": model_file}
+    source.sections[universal.ADDITIONS] = {"tensors": marks, "model_file": model_file}
 
 
 def _pad_embedding(source: Imported, known: dict[str, Any]) -> None:

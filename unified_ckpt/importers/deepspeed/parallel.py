@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import UnsupportedError, some
 from unified_ckpt.geometry import strided_boxes
 from unified_ckpt.importers.toolkit import lazy
@@ -44,7 +45,6 @@ def layer_files(
 
 def join_stages(source: Imported, stages: Sequence[Named], buffers: Collection[str]) -> Named:
     whole = Named()
-    merged: dict[str, dict[str, Any]] = {}
     for stage in stages:
         whole.aliases |= stage.aliases
         whole.extra |= stage.extra
@@ -54,14 +54,12 @@ def join_stages(source: Imported, stages: Sequence[Named], buffers: Collection[s
             known = whole.weights.setdefault(name, weight)
             if weight.role == known.role == "parameter" and not same_start(weight.tensor, known.tensor, _SAMPLE):
                 raise UnsupportedError(f"{source.path} has copies of {name} that differ among its pipeline stages.")
-            whole.weights[name] = weight if weight.role == "parameter" != known.role else known
-        for group in stage.groups or []:
-            settings = {**group, "params": []}
-            merged.setdefault(repr(settings), settings)["params"] += [
-                n for n in group["params"] if n not in whole.state
-            ]
+            # Every stage lists every layer, and only the one that trains a weight has its master.
+            if weight.role == "parameter" and known.role != "parameter":
+                whole.weights[name] = weight
         whole.state = stage.state | whole.state
-    whole.groups = list(merged.values()) if stages[0].groups is not None else None
+    if stages[0].groups is not None:
+        whole.groups = merge_groups((None, group) for stage in stages for group in stage.groups or [])
     _drop_tied_copies(whole)
     whole.weights |= {name: whole.weights[name]._replace(role="buffer") for name in whole.weights.keys() & buffers}
     return whole
@@ -101,7 +99,8 @@ def join_shards(source: Imported, shards: Sequence[Named], info: dict[str, Any])
         copies = [shard.weights[name].tensor for shard in holders]
         same = all(same_start(copy, copies[0], _SAMPLE) for copy in copies[1:])
         tensor = copies[0] if weight.role == "buffer" else _joined(source, name, copies, info)
-        drifted += [name] if tensor.shape == copies[0].shape and not same and all(c.numel for c in copies) else []
+        if not same and tensor.shape == copies[0].shape and all(copy.numel for copy in copies):
+            drifted.append(name)
         whole.weights[name] = weight._replace(tensor=tensor)
         for slot, value in shards[0].state.get(name, {}).items():
             split = isinstance(value, Lazy) and slot != "step" and value.shape == copies[0].shape
@@ -146,7 +145,8 @@ def _by_patterns(name: str, parts: list[Lazy], info: dict[str, Any]) -> Lazy | N
         if pattern := _matched(name, fused["patterns"]):
             dim, recorded = fused["partition_dim"], info.get("sub_param_shard_widths", {}).get(pattern)
             sizes = fused["shape"][dim]
-            sizes = [parts[0].shape[dim] * len(parts) // sizes] * sizes if isinstance(sizes, int) else sizes
+            if isinstance(sizes, int):  # that many sub-parameters of equal size
+                sizes = [parts[0].shape[dim] * len(parts) // sizes] * sizes
             widths = recorded or [[size // len(parts)] * len(parts) for size in sizes]
             return _interleaved(parts, dim, widths) if len(fused["shape"]) == len(parts[0].shape) else None
     whole = lazy.cat(parts, int(listed("parameter_with_row_parallelism_patterns")))
@@ -157,15 +157,16 @@ def _interleaved(parts: list[Lazy], dim: int, widths: Sequence[Sequence[int]]) -
     """Each rank holds its share of every sub-parameter, such as query, key and value, one after another."""
     if [sum(column) for column in zip(*widths)] != [part.shape[dim] for part in parts]:
         raise ValueError(f"shards of the widths {widths} do not have the shape {parts[0].shape}")
-    places = [
-        (sum(w[rank] for w in widths[:n]), row[rank], part)
-        for n, row in enumerate(widths)
-        for rank, part in enumerate(parts)
-    ]
-    return lazy.cat([part.narrow(dim, start, size) for start, size, part in places], dim)
+    pieces, taken = [], [0] * len(parts)
+    for by_rank in widths:
+        for rank, (part, width) in enumerate(zip(parts, by_rank)):
+            pieces.append(part.narrow(dim, taken[rank], width))
+            taken[rank] += width
+    return lazy.cat(pieces, dim)
 
 
 def _mapped(mapping: dict[str, Any], parts: list[Lazy]) -> Lazy | None:
+    """By one of AutoTP's affine maps, whose logical shape may split the tensor's first dimension into several."""
     logical = mapping["logical_shape"]
     blocks: dict[Any, Lazy] = {}
     leading = len(logical) - len(parts[0].shape) + 1

@@ -6,40 +6,47 @@ from collections.abc import Collection
 from typing import Any
 
 from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing, some
-from unified_ckpt.importers.deepspeed import stock, zero
+from unified_ckpt.importers.deepspeed import tag_folder, zero
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.state import Named, publish
 from unified_ckpt.storage import check_name
 
 
 def recognises(names: Collection[str]) -> bool:
-    return "zero" in names and stock.recognises(names)
+    return "zero" in names and tag_folder.recognises(names)
 
 
 def read(source: Imported, names: Collection[str]) -> None:
-    # Our own output has a model file for either stage.
-    names = [n for n in names if n.startswith("mp_rank_")] or list(names)
-    ranks = sorted({int(match[2]) for name in names if (match := stock.MODEL_FILE.fullmatch(name))})
-    by_rank = [stock.read_models(source, names, rank) for rank in range(max(ranks, default=0) + 1)]
+    # Our own output may have a model file for either stage.
+    names = [name for name in names if name.startswith("mp_rank_")] or list(names)
+    ranks = tag_folder.count_model_parallel_ranks(names)
+    by_rank = [tag_folder.read_models(source, names, rank) for rank in range(ranks)]
     models, model = by_rank[0], by_rank[0][0]
-    named = stock.module_of(source, models)
+    named = tag_folder.module_of(source, models)
     small = source.load("zero/optimizer_state.pt")
-    inner = small.get("optimizer_state_dict", {})
     named.groups, shapes = _groups(source, small["param_groups"], [others[0]["param_shapes"] for others in by_rank])
-    # From stage 3, the step is saved for each sub group.
-    steps = {n: inner["state"].get(s, {}).get("step") for s, g in enumerate(model["param_shapes"]) for n in g if inner}
-    _read_parameters(source, named, shapes, steps)
+    _read_parameters(source, named, shapes, _stage3_steps(small, model))
     if by_rank[1:] and (frozen := [name for name, weight in named.weights.items() if weight.role == "frozen"]):
         raise UnsupportedError(
             f"{source.path} is model-parallel, and does not say how the frozen {some(frozen)} are cut."
         )
     if model.get("ds_autoep_layers"):
         raise UnsupportedError(f"{source.path} was converted from AutoEP. Open the checkpoint that it was made from.")
-    stock.drop_placeholders(source, named, model, zero.stage_of(small))
+    tag_folder.drop_placeholders(source, named, model, zero.stage_of(small))
     publish(source, named)
-    stock.describe(source, models, zero.stage_of(small))
+    tag_folder.describe(source, models, zero.stage_of(small))
     source.catalog.world_size *= len(by_rank)
     source.sections |= zero.loss_scale(small)
+
+
+def _stage3_steps(small: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """Each parameter's step. Stage 3 saves one for each sub group, and the other stages a file for each parameter."""
+    state = small.get("optimizer_state_dict", {}).get("state", {})
+    return {
+        name: state.get(number, {}).get("step")
+        for number, sub_group in enumerate(model["param_shapes"])
+        for name in sub_group
+    }
 
 
 def _groups(
@@ -49,7 +56,7 @@ def _groups(
     groups = [{**group, "params": []} for group in saved]
     shapes: zero.Shapes = {}
     for listed in by_rank:
-        members = [g["params"] for g in zero.stage3_groups(saved, listed)] if stock.is_stage3(source) else listed
+        members = [g["params"] for g in zero.stage3_groups(saved, listed)] if tag_folder.is_stage3(source) else listed
         for group, params in zip(groups, members, strict=True):
             group["params"] += [name for name in params if name not in shapes]
         shapes |= {name: shape for group in listed for name, shape in group.items()}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import UnsupportedError, some
 from unified_ckpt.geometry import Shape
 from unified_ckpt.importers.deepspeed import experts
@@ -21,6 +23,7 @@ Shapes = dict[str, Shape]
 # By file name, in rank order: the wrapper's state dict, or a part of it.
 ByFile = dict[str, Any]
 MASTERS = "single_partition_of_fp32_groups"
+_SAMPLED_PARAMETERS = 5  # of each rank's slice of a group
 
 
 def stage_of(wrapper: dict[str, Any]) -> int:
@@ -40,21 +43,20 @@ def read_wrappers(source: Imported, files: list[str]) -> ByFile:
 
 def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers: ByFile) -> None:
     """A group is its parameters end to end, cut into one slice a rank."""
-    first = _first(wrappers)
     inner = {file: _torch_form(wrapper) for file, wrapper in wrappers.items()}
     source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
+    first = _first(wrappers)
     named.groups = []
+    # For each file and some of its parameters: whether the master is the model file's weight.
     agreed: dict[str, dict[str, bool]] = {}
     for number, (shapes, group) in enumerate(zip(model["param_shapes"], _first(inner)["param_groups"], strict=True)):
-        gaps = first["param_alignment_paddings"][number] if "param_alignment_paddings" in first else [0] * len(shapes)
-        sizes = (math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True))
-        starts = dict(zip(shapes, itertools.accumulate(sizes, initial=0)))
-        count = first["partition_count"][number] if isinstance(first["partition_count"], list) else len(wrappers)
+        ranks = first["partition_count"][number] if isinstance(first["partition_count"], list) else len(wrappers)
+        starts = _starts(shapes, first, number)
+        places = {name: (starts[name], shapes[name]) for name in _unshuffled(list(shapes), ranks, model)}
         names = []
-        for place, files in enumerate(experts.teams(list(wrappers), count, model)):
+        for expert_rank, files in enumerate(experts.files_by_expert_rank(list(wrappers), ranks, model)):
+            held = experts.renumbered(named, places, expert_rank, len(wrappers) // ranks)
             masters = {file: wrappers[file][MASTERS][number] for file in files}
-            order = _unshuffled(list(shapes), count, model)
-            held = experts.renumbered(named, {n: (starts[n], shapes[n]) for n in order}, place, len(wrappers) // count)
             states = {file: dict(inner[file]["state"].get(number, {})) for file in files}
             _read_group(source, named, held, masters, states, agreed, bool(group.get("use_muon")))
             names += list(held)
@@ -65,6 +67,14 @@ def read_stage12(source: Imported, named: Named, model: dict[str, Any], wrappers
             f"the masters in {some(stale)} are not the weights in the model file. If the weights were swapped on "
             "purpose before the save, load with DeepSpeed's own loader."
         )
+
+
+def _starts(shapes: Shapes, wrapper: dict[str, Any], group: int) -> dict[str, int]:
+    """Where each parameter begins in its flat group."""
+    paddings = wrapper.get("param_alignment_paddings")
+    gaps = paddings[group] if paddings else [0] * len(shapes)
+    sizes = (math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True))
+    return dict(zip(shapes, itertools.accumulate(sizes, initial=0)))
 
 
 def _read_group(
@@ -90,19 +100,19 @@ def read_stage3(source: Imported, named: Named, model: dict[str, Any], wrappers:
     inner = {file: wrapper["optimizer_state_dict"] for file, wrapper in wrappers.items()}
     source.require_same("the groups' settings", {file: state["param_groups"] for file, state in inner.items()})
     files = list(wrappers)
-    members: dict[int, list[str]] = {}
+    # AutoEP's experts are cut over only the ranks that hold the same ones, which each file records.
+    recorded = [wrapper.get("ds_zero_partition_groups") for wrapper in wrappers.values()]
+    members: list[list[str]] = []
     for number, shapes in enumerate(model["param_shapes"]):
-        # AutoEP's experts are cut over the ranks that hold the same ones.
-        listed = [wrapper.get("ds_zero_partition_groups") for wrapper in wrappers.values()]
-        teams = dict.fromkeys(tuple(own[number]["partition_ranks"] if own else range(len(files))) for own in listed)
-        members[number] = []
-        for place, comm in enumerate(teams):
-            masters = {files[rank]: wrappers[files[rank]]["fp32_flat_groups"][number] for rank in comm}
+        rank_groups = [tuple(own[number]["partition_ranks"] if own else range(len(files))) for own in recorded]
+        holds_experts = bool(recorded[0]) and "autoep_expert" in recorded[0][number]["families"]
+        members.append([])
+        for place, ranks in enumerate(dict.fromkeys(rank_groups)):
+            masters = {files[rank]: wrappers[files[rank]]["fp32_flat_groups"][number] for rank in ranks}
             states = {file: inner[file]["state"].get(number, {}) for file in masters}
-            stacks = bool(listed[0]) and "autoep_expert" in listed[0][number]["families"]
-            members[number] += _read_sub_group(source, named, shapes, masters, states, place if stacks else None)
-    named.groups = stage3_groups(_first(inner)["param_groups"], list(members.values()))
-    stateful = {bool(named.state.get(name) or named.cut_state.get(name)) for g in named.groups for name in g["params"]}
+            members[-1] += _read_sub_group(source, named, shapes, masters, states, place if holds_experts else None)
+    named.groups = stage3_groups(_first(inner)["param_groups"], members)
+    stateful = {bool(named.state.get(name) or named.cut_state.get(name)) for names in members for name in names}
     if len(stateful) > 1:
         named.groups = None
         source.lacks_optimizer = (
@@ -161,17 +171,9 @@ def read_stage0(source: Imported, named: Named, wrapper: dict[str, Any], live: G
 def _read_fused(source: Imported, named: Named, masters: list[Lazy], saved: dict[str, Any]) -> bool:
     """FP16_Optimizer's weights are views of one buffer a group, so their offsets give the order."""
     buffers: dict[Any, dict[str, Lazy]] = {}
-    for name, weight in named.weights.items():
+    for name, weight in sorted(named.weights.items(), key=lambda item: item[1].tensor.offset):
         buffers.setdefault(weight.tensor.elements, {})[name] = weight.tensor
-    matches = [
-        [
-            dict(sorted(views.items(), key=lambda item: item[1].offset))
-            for views in buffers.values()
-            if sum(view.numel for view in views.values()) == master.numel
-            and any(same_start(master.take(v.offset, v.shape), v) for v in views.values())
-        ]
-        for master in masters
-    ]
+    matches = [[views for views in buffers.values() if _is_master_of(master, views)] for master in masters]
     if any(len(found) != 1 for found in matches):
         return False
     named.groups = []
@@ -185,14 +187,16 @@ def _read_fused(source: Imported, named: Named, masters: list[Lazy], saved: dict
     return True
 
 
+def _is_master_of(master: Lazy, views: dict[str, Lazy]) -> bool:
+    if sum(view.numel for view in views.values()) != master.numel:
+        return False
+    return any(same_start(master.take(view.offset, view.shape), view) for view in views.values())
+
+
 def loss_scale(wrapper: dict[str, Any]) -> dict[str, Any]:
-    """ZeRO pickles its scaler, and the stage 0 wrappers save its numbers as keys."""
+    """The section by its name, if the scale is dynamic. ZeRO pickles its scaler, and stage 0 saves its numbers."""
     scaler = fields(wrapper.get("loss_scaler", wrapper))
-    if "scale_window" not in scaler:
-        return {}
-    good_steps = (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"]
-    numbers = {name: value for name, value in scaler.items() if isinstance(value, int | float)}
-    return {"loss_scale": {"scale": scaler["cur_scale"], "good_steps": good_steps, **numbers}}
+    return {sections.LOSS_SCALE: sections.loss_scale_of_deepspeed(scaler)} if "scale_window" in scaler else {}
 
 
 def _take_flat(
@@ -220,7 +224,10 @@ def _take_flat(
 def _samples(
     source: Imported, named: Named, shapes: Shapes, starts: dict[str, int], masters: ByFile
 ) -> Iterator[tuple[str, str, bool]]:
-    """The files carry no mark of their save, but the model file's weights are the masters, cast down."""
+    """For a few parameters of each file, whether the master cast down is the model file's weight.
+
+    The files carry no other mark of their save.
+    """
     ends = list(itertools.accumulate(master.numel for master in masters.values()))
     needed = max((starts[name] + math.prod(shape) for name, shape in shapes.items()), default=0)
     if needed > ends[-1]:
@@ -230,26 +237,31 @@ def _samples(
     weights = {name: named.weights[name].tensor for name in shapes if name in named.weights}
     for (file, master), end in list(zip(masters.items(), ends))[source.comm.rank :: source.comm.size]:
         origin = end - master.numel
-        spans = [(max(starts[n], origin), min(starts[n] + w.numel, end), n) for n, w in weights.items()]
-        for a, b, name in sorted((span for span in spans if span[0] < span[1]), key=lambda s: s[0] - s[1])[:5]:
-            flat = weights[name].flat().narrow(0, a - starts[name], b - a)
-            yield file, name, same_start(master.narrow(0, a - origin, b - a), flat)
+        spans = {
+            name: range(max(starts[name], origin), min(starts[name] + weight.numel, end))
+            for name, weight in weights.items()
+        }
+        for name in heapq.nlargest(_SAMPLED_PARAMETERS, spans, key=lambda name: len(spans[name])):
+            if span := spans[name]:
+                weight = weights[name].flat().narrow(0, span.start - starts[name], len(span))
+                yield file, name, same_start(master.narrow(0, span.start - origin, len(span)), weight)
 
 
 def _whole_momenta(shapes: Shapes, starts: dict[str, int], masters: ByFile, states: ByFile) -> dict[str, Lazy]:
     """Without offload, Muon's buffer holds the whole of each parameter that touches the rank's slice."""
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     momenta, origin = {}, 0
     for file, master in masters.items():
         buffer, used = states[file].get("momentum_buffer"), 0
-        touching = [
-            n for n, s in shapes.items() if starts[n] < origin + master.numel and origin < starts[n] + math.prod(s)
-        ]
-        if master.numel and (buffer is None or buffer.numel != sum(math.prod(shapes[name]) for name in touching)):
-            return {}
-        for name in touching if master.numel else ():
-            momenta[name] = buffer.take(used, shapes[name])
-            used += momenta[name].numel
-        origin += master.numel
+        end = origin + master.numel
+        if master.numel:
+            touching = [name for name in shapes if starts[name] < end and origin < starts[name] + sizes[name]]
+            if buffer is None or buffer.numel != sum(sizes[name] for name in touching):
+                return {}
+            for name in touching:
+                momenta[name] = buffer.take(used, shapes[name])
+                used += sizes[name]
+        origin = end
     for state in states.values():
         state.pop("momentum_buffer", None)
     return momenta

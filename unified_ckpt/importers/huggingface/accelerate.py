@@ -9,7 +9,7 @@ from typing import Any
 
 from unified_ckpt.conventions import folder_names, sections
 from unified_ckpt.errors import CorruptCheckpointError, some
-from unified_ckpt.importers.deepspeed import stock
+from unified_ckpt.importers.deepspeed import tag_folder
 from unified_ckpt.importers.huggingface import dcp, folder
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.lazy import Lazy
@@ -63,7 +63,7 @@ def add_engines(source: Imported, above: Store, names: Collection[str]) -> None:
     models = [source]
     for number, engine in enumerate(_model_files(above, names)[1:], 1):
         models.append(_new_part(source, above.child(engine), number))
-        stock.read(models[-1], models[-1].store.entries())
+        tag_folder.read(models[-1], models[-1].store.entries())
     trained = [model for model in models if sections.OPTIMIZER in model.sections]
     _add_schedulers(source, above, names, dict(enumerate(trained)))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from unified_ckpt.conventions import sections
 from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import CorruptCheckpointError, UnsupportedError, listing
 from unified_ckpt.geometry import Box
@@ -42,8 +43,8 @@ def read(source: Imported, names: Collection[str], number: int = 0) -> None:
     if model is None:
         model = {key: tree.pop(key) for key, value in list(tree.items()) if isinstance(value, Lazy)}
     if scheduler:
-        source.sections["scheduler"] = scheduler_section(source, scheduler)
-    source.sections["client_state"] = {key: value for key, value in tree.items() if value != {}}
+        source.sections[sections.SCHEDULER] = scheduler_section(source, scheduler)
+    source.sections[sections.CLIENT_STATE] = {key: value for key, value in tree.items() if value != {}}
     source.catalog.layout = {"backend": "torch.distributed.checkpoint"}
     folder.take(source, model, optimizer and _torch_form(optimizer), hub_names=False)
 
@@ -59,6 +60,10 @@ class _Chunk(Member):
     def check(self, progress: Progress | None = None) -> None:
         for member in self.archive[0].members.values():
             member.check(progress)
+
+
+# By the name of the value, and the start of the chunk in it.
+Chunks = dict[tuple[str, tuple[int, ...]], _Chunk]
 
 
 class _ChunkStorage(Storage):
@@ -81,16 +86,7 @@ def _read_tree(source: Imported, store: Store) -> dict[Any, Any]:
     source.each(lambda chunk: chunk.archive, small)
     tree: dict[Any, Any] = {}
     for name, entry in metadata["state_dict_metadata"].items():
-        described = fields(entry)
-        if "chunks" in described:
-            properties = described["properties"]
-            dtype = properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
-            boxes = [Box(tuple(fields(c)["offsets"]), tuple(fields(c)["sizes"])) for c in described["chunks"]]
-            blocks = [(b, Lazy.over(_ChunkStorage(chunks[name, b.start], dtype), b.size)) for b in boxes if b.volume]
-            shape = described["size"]
-            value = lazy.assembled(shape, blocks) if shape.numel() else lazy.held(torch.empty(shape, dtype=dtype))
-        else:
-            value = chunks[name, ()].archive[1]
+        value = _tensor(name, fields(entry), chunks) if "chunks" in fields(entry) else chunks[name, ()].archive[1]
         *path, last = (metadata.get("planner_data") or {}).get(name, (name,))
         node = tree
         for key in path:
@@ -99,7 +95,18 @@ def _read_tree(source: Imported, store: Store) -> dict[Any, Any]:
     return tree
 
 
-def _chunks(source: Imported, store: Store, stored: dict[Any, Any]) -> dict[tuple[str, tuple[int, ...]], _Chunk]:
+def _tensor(name: str, described: dict[str, Any], chunks: Chunks) -> Lazy:
+    shape, properties = described["size"], described["properties"]
+    # Newer releases pickle the properties as a tuple that begins with the dtype.
+    dtype = properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
+    if not shape.numel():
+        return lazy.held(torch.empty(shape, dtype=dtype))
+    boxes = [Box(tuple(chunk["offsets"]), tuple(chunk["sizes"])) for chunk in map(fields, described["chunks"])]
+    blocks = [(box, Lazy.over(_ChunkStorage(chunks[name, box.start], dtype), box.size)) for box in boxes if box.volume]
+    return lazy.assembled(shape, blocks)
+
+
+def _chunks(source: Imported, store: Store, stored: dict[Any, Any]) -> Chunks:
     places = {(fields(i)["fqn"], tuple(fields(i).get("offset") or ())): fields(place) for i, place in stored.items()}
     ends: dict[str, int] = {}
     for place in places.values():

@@ -8,13 +8,14 @@ from collections.abc import Collection
 from typing import Any
 
 from unified_ckpt.conventions import model_config
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.errors import CorruptCheckpointError, some
 from unified_ckpt.fragment import ANY_FROZEN, Catalog
 from unified_ckpt.importers.huggingface import adapters, hub
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.files import File, understood
 from unified_ckpt.importers.toolkit.naming import Groups, name_state
-from unified_ckpt.importers.toolkit.state import Named, publish, same_values, unwrapped
+from unified_ckpt.importers.toolkit.state import Named, publish, same_values
 from unified_ckpt.source import Adapter
 from unified_ckpt.storage import check_name
 
@@ -101,7 +102,7 @@ def _publish(
     ordered: bool,
 ) -> None:
     named = Named()
-    named.take_module({unwrapped(name): value for name, value in weights.items()})
+    named.take_module({plain_name(name): value for name, value in weights.items()})
     if adapters.is_adapter(source, named.weights):
         named.omitted.add(ANY_FROZEN)
     if model:

@@ -103,11 +103,15 @@ def _add_generators(source: Imported, store: Store, found: list[str]) -> None:
     if missing := [file for file in files if file not in found]:
         source.note(f"Without {some(missing)}, the random generators are not restored.")
         return
-    saved = [
-        # A distributed run saves the generators of all the devices that a rank sees.
-        {f"rng/{kind}": state[rank % len(state)] if isinstance(state, list) else state for kind, state in own.items()}
-        for rank, own in enumerate(source.load_all(files, store))
-    ]
+    saved = [_generator_sections(own, rank) for rank, own in enumerate(source.load_all(files, store))]
     others = source.rank_sections
     source.rank_sections = lambda rank: others(rank) | saved[rank % ranks]
     source.varies |= {Key(name, STATE) for name in saved[0] if not source.same_small(saved[0][name], saved[-1][name])}
+
+
+def _generator_sections(saved: dict[str, Any], rank: int) -> dict[str, Any]:
+    # A distributed run saves a list, with the generators of all the devices that the rank sees.
+    return {
+        sections.RNG + kind: state[rank % len(state)] if isinstance(state, list) else state
+        for kind, state in saved.items()
+    }

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.conventions import sections
 from unified_ckpt.errors import CorruptCheckpointError, MismatchError, UnsupportedError, listing, some
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import Catalog, Fragment, Key, Role, TensorInfo
@@ -33,6 +34,7 @@ class Imported(Source):
     ) -> None:
         self.store, self.path, self.format = store, store.location, format
         self.catalog = Catalog()
+        # Where each tensor of the catalog lies in the files.
         self.tensors: dict[Key, Lazy] = {}
         # The sections of `Source.states`. Their values may hold `Lazy` tensors and `Inert` objects.
         self.sections: dict[str, Any] = {}
@@ -52,7 +54,9 @@ class Imported(Source):
         # For files that need the model to be understood: called with the job that loads, or with None.
         self.settle: Callable[[Adapter | None], None] = lambda job: None
         self.comm = comm or RankGroup(alone=True)
+        # Whether `fill` first tests the checksums that cover what it reads.
         self.checks_reads = True
+        # All that were loaded, in that order.
         self.files: list[File] = []
         self._checked: set[Member] = set()
         self._warned: set[str] = set()
@@ -91,12 +95,14 @@ class Imported(Source):
         self.add(key, tensor, like.role, like.training_dtype)
 
     def note(self, text: str) -> None:
+        """Tell the user, once, what was guessed, changed or left out."""
         if text not in self.notes:
             self.notes.append(text)
             self.comm.warn(f"{self.path}: {text}")
 
     @staticmethod
     def is_plain(value: Any) -> bool:
+        """Whether a loaded value holds no object that would have to run code."""
         unknown: set[str] = set()
         plain(value, unknown)
         return not unknown
@@ -150,14 +156,13 @@ class Imported(Source):
         self.each(lambda piece: piece[0].read_into(piece[1]), pieces)
 
     def stored(self, key: Key, rank: int | None) -> Lazy:
-        copies = self.copies.get(key) if rank is not None else None
-        return copies[rank or 0] if copies else self.tensors[key]
+        return self.copies[key][rank] if rank is not None and key in self.copies else self.tensors[key]
 
     def states(self, rank: int | None = None) -> dict[str, Any]:
         unknown: set[str] = set()
         states = plain(self.sections | self.rank_sections(rank or 0), unknown)
-        if "scheduler" in states and self.group_examples:
-            states["scheduler"].setdefault("groups", self.group_examples)
+        if sections.SCHEDULER in states and self.group_examples:
+            states[sections.SCHEDULER].setdefault("groups", self.group_examples)
         if new := unknown - self._warned:
             self._warned |= new
             self.note(
@@ -177,7 +182,8 @@ class Imported(Source):
 
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:
         """Test the checksums that cover these tensors, once. The ranks of a rank group share the work."""
-        storages = leaves([self.tensors[Key(*key)] for key in self.comm.union([tuple(k) for k in dict.fromkeys(keys)])])
+        wanted = self.comm.union([tuple(key) for key in dict.fromkeys(keys)])
+        storages = leaves([self.tensors[Key(*key)] for key in wanted])
         members = dict.fromkeys(storage.member for storage in storages if isinstance(storage, Storage))
         self._check([member for member in members if member.crc is not None and member not in self._checked], progress)
 

@@ -95,8 +95,10 @@ class Member:
 
     file: File
     name: str
+    # From the start of `file`.
     offset: int
     size: int
+    # CRC-32, as zip archives have it.
     crc: int | None = None
     # A zip member begins with a header whose length only that header gives.
     headed: bool = False
@@ -138,6 +140,8 @@ class Member:
 
 
 class Storage(Elements):
+    """A member's bytes as elements of one dtype, like a torch storage."""
+
     def __init__(self, member: Member, dtype: torch.dtype) -> None:
         self.member, self.dtype = member, dtype
 

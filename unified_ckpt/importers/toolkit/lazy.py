@@ -23,6 +23,7 @@ class Elements(ABC):
     """A row of elements of which any range can be read."""
 
     dtype: torch.dtype
+    # The tensors that it is put together from. Empty for a file's own bytes.
     parts: Sequence[Lazy] = ()
 
     @abstractmethod
@@ -39,6 +40,7 @@ class Lazy:
     """A strided view, as a torch tensor is. Equal ones are the same memory in the job that saved."""
 
     elements: Elements
+    # The offset and the strides count elements, not bytes.
     offset: int
     shape: Shape
     strides: Shape
@@ -67,9 +69,8 @@ class Lazy:
         return all(n < 2 or a == b for n, a, b in zip(self.shape, self.strides, row_major(self.shape)))
 
     def region(self, box: Box) -> Lazy:
-        if len(box.size) != len(self.shape) or not all(
-            0 <= a <= b <= n for a, b, n in zip(box.start, box.stop, self.shape)
-        ):
+        inside = all(0 <= start <= stop <= size for start, stop, size in zip(box.start, box.stop, self.shape))
+        if len(box.size) != len(self.shape) or not inside:
             raise ValueError(f"{box} is not inside a tensor of shape {self.shape}")
         skipped = sum(a * step for a, step in zip(box.start, self.strides))
         return Lazy(self.elements, self.offset + skipped, box.size, self.strides)
@@ -156,9 +157,10 @@ def assembled(shape: Sequence[int], blocks: Sequence[tuple[Box, Lazy]]) -> Lazy:
 
 
 def cat(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
-    ends = list(itertools.accumulate(part.shape[dim] for part in parts))
-    whole = Box.whole(parts[0].shape).along(dim, 0, ends[-1])
-    return assembled(whole.size, [(whole.along(dim, b - p.shape[dim], p.shape[dim]), p) for b, p in zip(ends, parts)])
+    *starts, length = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
+    whole = Box.whole(parts[0].shape).along(dim, 0, length)
+    blocks = [(whole.along(dim, start, part.shape[dim]), part) for start, part in zip(starts, parts)]
+    return assembled(whole.size, blocks)
 
 
 def mean(parts: Sequence[Lazy]) -> Lazy:

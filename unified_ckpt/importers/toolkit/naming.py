@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.geometry import Shape
 from unified_ckpt.importers.toolkit.lazy import Lazy
-from unified_ckpt.importers.toolkit.state import Named, is_opaque, same_start, unwrapped
+from unified_ckpt.importers.toolkit.state import Named, is_opaque, same_start
 
 Groups = list[list[str]]
 # Whether a group's parameter at some place can be the one with this name.
@@ -32,19 +33,21 @@ def name_state(
     """
     groups, state = saved["param_groups"], saved["state"]
     order = [name for name, weight in named.weights.items() if weight.role != "buffer"]
-    spelling = {unwrapped(name): name for name in order}
-    spelling |= {unwrapped(alias): name for alias, name in named.aliases.items() if name in named.weights}
+    spelling = {plain_name(name): name for name in order}
+    spelling |= {plain_name(alias): name for alias, name in named.aliases.items() if name in named.weights}
     shapes = [[shape_in_state(state.get(number, {})) for number in group["params"]] for group in groups]
     sizes = list(map(len, shapes))
     fits = _by_shape(named, shapes) if masters is None else _by_master(named, masters)
 
-    def checked(lists: Sequence[Sequence[Any]] | None) -> Groups | None:
-        rest = [names for names in lists or [] if names]
-        found = [[spelling.get(unwrapped(str(n)), "") for n in rest.pop(0)] if g and rest else [] for g in shapes]
-        if rest or list(map(len, found)) != sizes:
+    def checked(proposal: Sequence[Sequence[Any]] | None) -> Groups | None:
+        """The proposed names as the weights spell them, if they fit. Either side may have empty groups."""
+        filled = [names for names in proposal or [] if names]
+        if list(map(len, filled)) != [size for size in sizes if size]:
             return None
-        good = all(name and fits(g, n, name) for g, names in enumerate(found) for n, name in enumerate(names))
-        return found if good else None
+        spelt = iter([spelling.get(plain_name(str(name)), "") for name in names] for names in filled)
+        found = [next(spelt) if size else [] for size in sizes]
+        places = [(group, place, name) for group, names in enumerate(found) for place, name in enumerate(names)]
+        return found if all(name and fits(group, place, name) for group, place, name in places) else None
 
     found = (
         checked([group.get("param_names", group["params"]) for group in groups])
@@ -54,7 +57,11 @@ def name_state(
     )
     if found:
         named.groups = [{**group, "params": names} for group, names in zip(groups, found)]
-        named.state = {n: state.get(i, {}) for g, names in zip(groups, found) for i, n in zip(g["params"], names)}
+        named.state = {
+            name: state.get(number, {})
+            for group, names in zip(groups, found)
+            for number, name in zip(group["params"], names)
+        }
     return bool(found)
 
 
@@ -74,19 +81,28 @@ def shape_in_state(state: dict[str, Any]) -> Shape | None:
 
 
 def _only_matches(order: list[str], sizes: list[int], fits: Fits) -> Groups | None:
-    matches = [[[name for name in order if fits(g, n, name)] for n in range(size)] for g, size in enumerate(sizes)]
-    unique = all(len(names) == 1 for group in matches for names in group)
-    return [[names[0] for names in group] for group in matches] if unique else None
+    """None unless just one name fits each place."""
+    groups: Groups = [[] for _ in sizes]
+    for group, size in enumerate(sizes):
+        for place in range(size):
+            fitting = [name for name in order if fits(group, place, name)]
+            if len(fitting) != 1:
+                return None
+            groups[group] += fitting
+    return groups
 
 
 def _only_interleaving(order: list[str], sizes: list[int], fits: Fits) -> Groups | None:
     """Deal the names, in order, to the groups or to none (frozen). None unless exactly one deal fits."""
-    # For each count of names in each group: the deal that led there, or None if several did.
+    # For each count of names in each group: the deal that led there, or None if several did. A deal is a chain of
+    # (earlier deal, group, name).
     deals: dict[tuple[int, ...], tuple[Any, ...] | None] = {(0,) * len(sizes): ()}
     for number, name in enumerate(order):
         after: dict[tuple[int, ...], tuple[Any, ...] | None] = {}
         for counts, deal in deals.items():
-            moves = [(counts, deal)] if sum(sizes) - sum(counts) < len(order) - number else []
+            # The name may be frozen only if enough are left after it to fill the groups.
+            may_skip = sum(sizes) - sum(counts) < len(order) - number
+            moves = [(counts, deal)] if may_skip else []
             for group, count in enumerate(counts):
                 if count < sizes[group] and fits(group, count, name):
                     taken = (*counts[:group], count + 1, *counts[group + 1 :])

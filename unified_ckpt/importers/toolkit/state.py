@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from unified_ckpt.conventions import optimizers, sections
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import MOMENT, OPAQUE, Key, OptimizerInfo, Role
 from unified_ckpt.geometry import Shape, slabs
@@ -16,14 +17,15 @@ from unified_ckpt.importers.toolkit.lazy import Lazy
 from unified_ckpt.importers.toolkit.pickles import fields
 
 Places = dict[str, tuple[int, Shape]]  # each parameter's start in its flat group, and its shape
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-# State of Adafactor and the 8-bit optimizers, which can look elementwise and is not.
-_OPAQUE_SLOTS = frozenset(["RMS", "variance", "row_var", "state1"])
 
 
 class Weight(NamedTuple):
+    """A parameter or a buffer."""
+
+    # The master, where there is one.
     tensor: Lazy
     role: Role = "parameter"
+    # The dtype that the model computes in, if that may be another.
     training_dtype: torch.dtype | None = None
 
 
@@ -31,12 +33,17 @@ class Weight(NamedTuple):
 class Named:
     """What one replica of a model held."""
 
+    # In the module's order, where the files keep that.
     weights: dict[str, Weight] = field(default_factory=dict)
+    # From a tied weight's other names to the one in `weights`.
     aliases: dict[str, str] = field(default_factory=dict)
+    # Frozen weights that the save left out on purpose.
     omitted: set[str] = field(default_factory=set)
+    # What modules returned from `get_extra_state`, by the module's name.
     extra: dict[str, Any] = field(default_factory=dict)
     # Each group's settings, with its parameters' names under "params". None if there is no optimizer state.
     groups: list[dict[str, Any]] | None = None
+    # Each parameter's optimizer state, as in a torch state dict.
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
     # State that is not elementwise and was saved for shards, so that only its names are of use.
     cut_state: dict[str, list[str]] = field(default_factory=dict)
@@ -57,21 +64,22 @@ class Named:
         self.weights[name] = Weight(master, "parameter", working.tensor.dtype if working else None)
 
 
-def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
-
-
 def is_opaque(state: dict[str, Any], shape: tuple[int, ...] | None) -> bool:
     """Whether one parameter's state is anything but scalars and tensors of its shape."""
     tensors = [value for value in state.values() if isinstance(value, Lazy) and value.numel != 1]
     others = [value for value in state.values() if not isinstance(value, Lazy | int | float | str | None)]
-    return bool(_OPAQUE_SLOTS & state.keys() or others) or any(tensor.shape != shape for tensor in tensors)
+    return bool(optimizers.OPAQUE_SLOTS & state.keys() or others) or any(tensor.shape != shape for tensor in tensors)
 
 
 def same_values(a: Lazy, b: Lazy) -> bool:
     """Whether `a`, cast to the dtype of `b`, equals it bit for bit."""
-    pairs = ((a.region(box).read().to(b.dtype), b.region(box).read()) for box in slabs(a.shape, CHUNK_BYTES // 8))
-    return a.shape == b.shape and all(torch.equal(*(x.reshape(-1).view(torch.uint8) for x in pair)) for pair in pairs)
+    if a.shape != b.shape:
+        return False
+    for box in slabs(a.shape, CHUNK_BYTES // 8):
+        ours, theirs = a.region(box).read().to(b.dtype), b.region(box).read()
+        if not torch.equal(ours.reshape(-1).view(torch.uint8), theirs.reshape(-1).view(torch.uint8)):
+            return False
+    return True
 
 
 def same_start(a: Lazy, b: Lazy, most: int = 4096) -> bool:
@@ -91,27 +99,25 @@ def publish(source: Imported, named: Named) -> None:
     catalog = source.catalog
     source.tensors.clear()
     catalog.tensors.clear()
-    source.sections.pop("optimizer", None)
+    source.sections.pop(sections.OPTIMIZER, None)
     for name, weight in named.weights.items():
-        source.add(Key(unwrapped(name)), *weight)
-    catalog.omitted = set(map(unwrapped, named.omitted))
-    catalog.aliases = {unwrapped(alias): unwrapped(name) for alias, name in named.aliases.items()}
-    source.sections |= {f"extra/{unwrapped(name + '.')[:-1]}": value for name, value in named.extra.items()}
+        source.add(Key(plain_name(name)), *weight)
+    catalog.omitted = set(map(plain_name, named.omitted))
+    catalog.aliases = {plain_name(alias): plain_name(name) for alias, name in named.aliases.items()}
+    source.sections |= {sections.EXTRA + plain_name(name): value for name, value in named.extra.items()}
     if named.groups is not None:
-        source.sections["optimizer"] = vars(_publish_optimizer(source, named, named.groups))
-        source.group_examples = [next(map(unwrapped, group["params"]), None) for group in named.groups]
+        source.sections[sections.OPTIMIZER] = vars(_publish_optimizer(source, named, named.groups))
+        source.group_examples = [next(map(plain_name, group["params"]), None) for group in named.groups]
 
 
 def _publish_optimizer(source: Imported, named: Named, groups: list[dict[str, Any]]) -> OptimizerInfo:
-    info = OptimizerInfo(opaque_names={unwrapped(name): slots for name, slots in named.cut_state.items()})
+    info = OptimizerInfo(opaque_names={plain_name(name): slots for name, slots in named.cut_state.items()})
     for group in (group for group in groups if group["params"]):
-        names = list(map(unwrapped, group["params"]))
+        names = list(map(plain_name, group["params"]))
         info.groups.append({key: value for key, value in group.items() if key != "param_names"} | {"params": names})
         states = [{k: v for k, v in named.state.get(name, {}).items() if v is not None} for name in group["params"]]
-        if "bias_correction" in group and all(type(state.get("step", 0)) is int for state in states):
-            # DeepSpeed's FusedAdam advances the step of a group's last parameter only, and uses it for all.
-            step = max(state.get("step", 0) for state in states)
-            states = [state | {"step": step} if state.get("step") == 0 else state for state in states]
+        if optimizers.may_count_once_a_group(group, states):
+            states = optimizers.with_group_step(states)
         for name, state in zip(names, states):
             if state:
                 _publish_state(source, info, name, state)
@@ -119,19 +125,22 @@ def _publish_optimizer(source: Imported, named: Named, groups: list[dict[str, An
 
 
 def _publish_state(source: Imported, info: OptimizerInfo, name: str, state: dict[str, Any]) -> None:
-    weight = source.tensors.get(Key(name))
-    shape = weight.shape if weight else next((v.shape for v in state.values() if getattr(v, "numel", 1) != 1), None)
+    """Add one parameter's state: its large tensors to the source, and the rest to `info`."""
     tensors = {slot: value for slot, value in state.items() if isinstance(value, Lazy) and slot != "step"}
+    large = {slot: tensor for slot, tensor in tensors.items() if tensor.numel != 1}
+    # The weight itself may have been left out.
+    like = source.tensors.get(Key(name)) or next(iter(large.values()), None)
+    shape = like.shape if like else None
     if is_opaque(state, shape):
-        prefix, small, tensors = OPAQUE, info.opaque_values, {s: v for s, v in tensors.items() if v.numel != 1}
-        info.opaque_names[name], small[name] = sorted(state), {}
+        prefix, stored = OPAQUE, large
+        info.opaque_names[name] = sorted(state)
+        info.opaque_values[name] = {slot: value for slot, value in state.items() if slot not in stored}
     else:
-        prefix, small, tensors = MOMENT, info.scalars, {s: v for s, v in tensors.items() if v.shape == shape}
-    for slot, value in state.items():
-        if slot in tensors:
-            source.add(Key(name, prefix + slot), value)
-        else:
-            small.setdefault(name, {})[slot] = value
+        prefix, stored = MOMENT, {slot: tensor for slot, tensor in tensors.items() if tensor.shape == shape}
+        if scalars := {slot: value for slot, value in state.items() if slot not in stored}:
+            info.scalars[name] = scalars
+    for slot, tensor in stored.items():
+        source.add(Key(name, prefix + slot), tensor)
 
 
 def scheduler_section(source: Imported, state: Any) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unified_ckpt.conventions import sections
+from unified_ckpt.conventions.optimizers import merge_groups
 from unified_ckpt.errors import OptionError, UnsupportedError, some
 from unified_ckpt.importers.toolkit import lazy
 from unified_ckpt.importers.toolkit.base import Imported
@@ -28,12 +30,15 @@ FACTS = {
 
 
 class Rule(NamedTuple):
+    """How a program splits one tensor among its tensor-parallel ranks."""
+
     # What Transformers calls it, or each of its blocks. Nothing, if the model class has no such tensor.
     targets: str = ""
     # The dimension along which the tensor-parallel ranks' shards join. None, if each has all of it.
     dim: int | None = None
     # A fused tensor's shard is this many equal blocks, and each block joins on its own.
     blocks: int = 1
+    # As for the bias of a row-parallel layer, which is added once.
     first_rank_only: bool = False
 
 
@@ -42,6 +47,7 @@ Table = Mapping[str, Rule]
 
 
 def lookup(table: Table, name: str) -> tuple[Rule, dict[str, str]]:
+    """The rule for a tensor, and what {n} and {p} stand for in its name."""
     for template, rule in table.items():
         pattern = template.replace(".", r"\.").format(n=r"(?P<n>\d+)", p="(?P<p>weight|bias)")
         if match := re.fullmatch(pattern, name):
@@ -108,15 +114,12 @@ def check_masters(source: Imported, pairs: Sequence[tuple[str, str, Lazy, Lazy]]
 
 def joined_groups(stages: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """Each rank's groups as the whole model's. Groups are told apart by settings, since a stage may lack some."""
-    groups: dict[tuple[str, int], dict[str, Any]] = {}
-    seen: set[str] = set()
+    labelled = []
     for stage in sorted(stages, key=len, reverse=True):
-        keys = [repr(sorted((k, v) for k, v in group.items() if k != "params")) for group in stage]
-        for number, (key, group) in enumerate(zip(keys, stage)):
-            names = groups.setdefault((key, keys[:number].count(key)), {**group, "params": []})["params"]
-            names += [name for name in group["params"] if name not in seen]
-            seen.update(group["params"])
-    return list(groups.values())
+        settings = [repr({**group, "params": []}) for group in stage]
+        # Groups of one stage stay apart even if their settings are equal.
+        labelled += [(settings[:number].count(settings[number]), group) for number, group in enumerate(stage)]
+    return merge_groups(labelled)
 
 
 def merge(source: Imported, table: Table, ranks: Sequence[Named]) -> Named:
@@ -150,7 +153,9 @@ def _merged(
         if len(set(forms.values())) > 1:
             source.require_same(f"the shard of {label}", forms)
         if rule.dim is not None:
-            return lazy.cat([b for same in zip(*(chunks(s, rule) for s in shards)) for b in same], rule.dim)
+            # All ranks' first blocks, then all their second ones, and so on.
+            by_block = zip(*(chunks(shard, rule) for shard in shards))
+            return lazy.cat([piece for block in by_block for piece in block], rule.dim)
         if all(same_values(shard, shards[0]) for shard in shards[1:]):
             return shards[0]
         values = torch.stack([shard.read().float() for shard in shards])
@@ -185,5 +190,5 @@ def finish(source: Imported, whole: Named, program: str, sizes: Mapping[str, int
         "format": source.format,
         "facts": {k: v for k, v in known.items() if k != "padded_vocab_size"},
     }
-    source.sections["notes"] = source.notes
+    source.sections[sections.NOTES] = source.notes
     publish(source, whole)

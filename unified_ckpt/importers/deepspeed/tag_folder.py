@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from unified_ckpt.conventions import sections
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.fragment import ANY_FROZEN, Key
 from unified_ckpt.importers.deepspeed import experts, parallel, zero
@@ -13,7 +15,7 @@ from unified_ckpt.importers.toolkit import lazy
 from unified_ckpt.importers.toolkit.base import Imported
 from unified_ckpt.importers.toolkit.files import Storage
 from unified_ckpt.importers.toolkit.pickles import fields
-from unified_ckpt.importers.toolkit.state import Named, Weight, precision, publish, scheduler_section, unwrapped
+from unified_ckpt.importers.toolkit.state import Named, Weight, precision, publish, scheduler_section
 from unified_ckpt.source import Adapter
 
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
@@ -61,26 +63,38 @@ class _SavedJob:
     def __init__(
         self, source: Imported, models: list[list[Any]], wrappers: list[zero.ByFile], stages: int, shards: int
     ) -> None:
-        self.source, self.models, self.wrappers, self.stages, self.shards = source, models, wrappers, stages, shards
+        self.source = source
+        # By model-parallel rank: the model files (in stage 3, one for each data-parallel rank) and the wrappers.
+        self.models, self.wrappers = models, wrappers
+        # The numbers of pipeline stages and of tensor-parallel ranks.
+        self.stages, self.shards = stages, shards
         self.model = models[0][0]
         self.autoep = self.model.get("ds_autoep_layers")
         self.wrapper = next(iter(wrappers[0].values()), self.model.get("optimizer") or {})
-        self.stage = zero.stage_of(self.wrapper) if wrappers[0] else 0 if self.wrapper else None
+        # The ZeRO stage. It is not known if no optimizer was saved.
+        self.stage: int | None = None
+        if self.wrapper:
+            self.stage = zero.stage_of(self.wrapper) if wrappers[0] else 0
         # Whether the optimizer's state has numbers in place of names.
         self.numbered = self.stage == 0 and not self.model.get("num_experts")
 
     def model_parallel(self) -> str:
-        ranks = len(self.wrappers[0])
-        ep = self.autoep[0]["ep_size"] if self.autoep else ranks and ranks // min(zero.counts(self.wrapper))
-        sizes = {"TP": self.shards, "PP": self.stages, "EP": ep}
+        if self.autoep:
+            expert_ranks = self.autoep[0]["ep_size"]
+        else:
+            expert_ranks = len(self.wrappers[0]) // min(zero.counts(self.wrapper))
+        sizes = {"TP": self.shards, "PP": self.stages, "EP": expert_ranks}
         return " ".join(f"{kind}{size}" for kind, size in sizes.items() if size > 1)
 
     def publish(self, live: Adapter | None) -> None:
-        source, ranks = self.source, range(len(self.models))
-        source.lacks_optimizer = None if self.numbered else source.lacks_optimizer
-        parts = [[self._named(rank, live) for rank in ranks[shard :: self.shards]] for shard in range(self.shards)]
+        source = self.source
+        if self.numbered:
+            source.lacks_optimizer = None  # with the live job, the names may now be found
         buffers = {name for models in self.models for name in models[0].get("buffer_names") or ()}
-        joined = [parallel.join_stages(source, p, buffers) if self.model.get("layered") else p[0] for p in parts]
+        joined = []
+        for shard in range(self.shards):
+            stages = [self._named(rank, live) for rank in range(shard, len(self.models), self.shards)]
+            joined.append(parallel.join_stages(source, stages, buffers) if self.model.get("layered") else stages[0])
         info = self.model.get("universal_checkpoint_info") or {}
         named = parallel.join_shards(source, joined, info) if self.shards > 1 else joined[0]
         if self.autoep:
@@ -92,15 +106,16 @@ class _SavedJob:
         source, own = self.source, self.models[rank][0]
         named = module_of(source, self.models[rank])
         if self.wrappers[rank]:
-            (zero.read_stage3 if self.stage == 3 else zero.read_stage12)(source, named, own, self.wrappers[rank])
-        elif self.numbered and not zero.read_stage0(
-            source, named, own["optimizer"], live.group_names() if live else None
-        ):
-            source.lacks_optimizer = _UNNAMED
+            read_zero = zero.read_stage3 if self.stage == 3 else zero.read_stage12
+            read_zero(source, named, own, self.wrappers[rank])
+        elif self.numbered:
+            live_groups = live.group_names() if live else None
+            if not zero.read_stage0(source, named, own["optimizer"], live_groups):
+                source.lacks_optimizer = _UNNAMED
         if own.get("lr_scheduler") and self.stages > 1 and named.groups:
             examples = [next(iter(group["params"]), None) for group in named.groups]
             section = scheduler_section(source, own["lr_scheduler"]) | {"groups": examples}
-            source.sections[f"scheduler/{rank}" if rank else "scheduler"] = section
+            source.sections[f"{sections.SCHEDULER}/{rank}" if rank else sections.SCHEDULER] = section
         drop_placeholders(source, named, own, self.stage)
         return named
 
@@ -108,18 +123,18 @@ class _SavedJob:
 def _read_ranks(source: Imported, names: Collection[str]) -> tuple[list[list[dict[str, Any]]], int, int]:
     """Each model-parallel rank's model files, with the layers and experts put in. Then the stages and the shards."""
     by_rank = [read_models(source, names)]
-    first, seen = by_rank[0][0], max((int(m[2]) for name in names if (m := MODEL_FILE.fullmatch(name))), default=0)
-    stages, shards = parallel.degrees(names, first, seen + 1)
+    first = by_rank[0][0]
+    stages, shards = parallel.degrees(names, first, count_model_parallel_ranks(names))
     by_rank += [read_models(source, names, rank) for rank in range(1, stages * shards)]
     models = [models[0] for models in by_rank]
     source.require_same(
         "global_steps", {f"mp_rank_{n:02d}": model.get("global_steps") for n, model in enumerate(models)}
     )
     layered = first["module"] is None
-    if ((layered or stages > 1) and not first.get("param_shapes")) or (
-        shards > 1 and any(m.get("num_experts") for m in models)
-    ):
-        kind = "experts and tensor parallelism" if first.get("param_shapes") else "a pipeline at ZeRO stage 0"
+    unnamed_pipeline = (layered or stages > 1) and not first.get("param_shapes")
+    split_experts = shards > 1 and any(model.get("num_experts") for model in models)
+    if unnamed_pipeline or split_experts:
+        kind = "a pipeline at ZeRO stage 0" if unnamed_pipeline else "experts and tensor parallelism"
         raise UnsupportedError(
             f"{source.path} was saved with {kind}, whose files do not say enough to be joined. Load it on the layout "
             "that saved it, and save it again with save_unified."
@@ -135,13 +150,17 @@ def _read_ranks(source: Imported, names: Collection[str]) -> tuple[list[list[dic
     return by_rank, stages, shards
 
 
+def count_model_parallel_ranks(names: Collection[str]) -> int:
+    return 1 + max((int(match[2]) for name in names if (match := MODEL_FILE.fullmatch(name))), default=0)
+
+
 def read_models(source: Imported, names: Collection[str], mp_rank: int = 0) -> list[dict[str, Any]]:
     """The model file of a model-parallel rank or, in stage 3, that of each of its data-parallel ranks."""
-    kinds = {match[1] is not None for name in names if (match := MODEL_FILE.fullmatch(name))}
-    if len(kinds) > 1:
+    of_stage3 = [match[1] is not None for name in names if (match := MODEL_FILE.fullmatch(name))]
+    if any(of_stage3) and not all(of_stage3):
         raise source.mixed("it has the model files of stage 3 and of another stage.")
     suffix = f"mp_rank_{mp_rank:02d}_model_states.pt"
-    if True not in kinds:
+    if not any(of_stage3):
         return [source.load(suffix)]
     first = source.load(f"zero_pp_rank_0_{suffix}")
     files = [f"zero_pp_rank_{rank}_{suffix}" for rank in range(first["dp_world_size"])]
@@ -193,17 +212,24 @@ def describe(source: Imported, models: Sequence[dict[str, Any]], stage: int | No
     catalog.layout |= precision(dtypes[0]) if dtypes else {}
     catalog.layout["release"] = str(model.get("ds_version", "unknown"))
     source.config = fields(model.get("ds_config"))
-    source.sections["engine"] = counters(model)
+    source.sections[sections.ENGINE] = counters(model)
     if model.get("lr_scheduler") is not None:
-        source.sections.setdefault("scheduler", scheduler_section(source, model["lr_scheduler"]))
+        source.sections.setdefault(sections.SCHEDULER, scheduler_section(source, model["lr_scheduler"]))
 
     def own(rank: int) -> dict[str, Any]:
         state = models[rank % len(models)]
-        return {"client_state": {key: value for key, value in state.items() if key not in _OWN_KEYS}}
+        return {sections.CLIENT_STATE: {key: value for key, value in state.items() if key not in _OWN_KEYS}}
 
     source.rank_sections = own
-    for name in model["buffer_names"] if models[1:] else ():
-        copies = [other["module"][name] for other in models] if (key := Key(unwrapped(name))) in source.tensors else []
+    if len(models) > 1:
+        _add_differing_buffers(source, models)
+
+
+def _add_differing_buffers(source: Imported, models: Sequence[dict[str, Any]]) -> None:
+    """The checksums tell whether the ranks' copies differ, with no need to read them."""
+    for name in models[0]["buffer_names"]:
+        key = Key(plain_name(name))
+        copies = [model["module"][name] for model in models] if key in source.tensors else []
         if len({tensor.elements.member.crc for tensor in copies if isinstance(tensor.elements, Storage)}) > 1:
             source.copies[key] = copies
             source.varies.add(key)
@@ -229,9 +255,10 @@ def _read_wrappers(source: Imported, names: Collection[str], model: dict[str, An
                 "weights in training precision are left."
             )
         return {}
-    prefix = (
-        prefixes.pop() if prefixes else "bf16_" * bool(fields(fields(model["ds_config"]).get("bf16")).get("enabled"))
-    )
+    if prefixes:
+        prefix = prefixes.pop()
+    else:  # so that the error names the files that are missing
+        prefix = "bf16_" if fields(fields(model["ds_config"]).get("bf16")).get("enabled") else ""
     files = optimizer_files(prefix, model["dp_world_size"], mp_rank)
     wrappers = zero.read_wrappers(source, files)
     counts = {file: max(zero.counts(wrapper)) for file, wrapper in wrappers.items()}
