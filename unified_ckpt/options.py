@@ -24,59 +24,91 @@ from pydantic import (
 from unified_ckpt.errors import OptionError
 from unified_ckpt.fragment import Precision
 
+# The key that switches the format on, the key that holds the options, and the environment's switch.
 FLAG = "unified_checkpoint"
 CONFIG = "unified_checkpoint_config"
 VARIABLE = "UNIFIED_CHECKPOINT"
 DEFAULT_TIMEOUT = 1800.0
 LEAST_ASYNC_MEMORY = 64 << 20
+_SECONDS_IN = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def _seconds(value: Any) -> Any:
+def _as_seconds(value: Any) -> Any:
+    """From a number, a `timedelta`, or text such as "30 min"."""
     if isinstance(value, timedelta):
         return value.total_seconds()
-    match = re.fullmatch(r"([\d.]+) *(s|sec|m|min|h)", value.strip()) if isinstance(value, str) else None
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]] if match else _number(value)
+    if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+) *([a-z]+)", _as_word(value))):
+        number, unit = match.groups()
+        if unit not in _SECONDS_IN:
+            raise ValueError(f"expected seconds, or a number with one of the units {', '.join(_SECONDS_IN)}")
+        return float(number) * _SECONDS_IN[unit]
+    return _not_a_bool(value)
 
 
-def _number(value: Any) -> Any:
+def _not_a_bool(value: Any) -> Any:
+    """pydantic would take True for 1."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def _enough(size: ByteSize) -> ByteSize:
+def _enough_for_async(size: ByteSize) -> ByteSize:
     if size < LEAST_ASYNC_MEMORY:
         raise ValueError(f"a background save needs at least {LEAST_ASYNC_MEMORY >> 20}MiB ({LEAST_ASYNC_MEMORY} bytes)")
     return size
 
 
-def _word(value: Any) -> Any:
+def _as_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Switch = Annotated[bool, BeforeValidator(_word)]
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+def _all_as_none(value: Any) -> Any:
+    return None if _as_word(value) == "all" else value
+
+
+_AnyCase = BeforeValidator(_as_word)
+Switch = Annotated[bool, _AnyCase]
+Count = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1)]
+Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0, allow_inf_nan=False)]
+AsyncMemory = Annotated[ByteSize, BeforeValidator(_not_a_bool), AfterValidator(_enough_for_async)]
 
 
 class Options(BaseModel):
+    """Everything that a user can set. Values may be given as text, as a command line or a YAML file has them."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
+    # Each save also writes the whole optimizer state as one file.
     gather_optimizer: Switch = False
+    # A save returns once it has a copy of the state, and writes in the background.
     async_save: Switch = False
-    async_memory: Annotated[ByteSize, BeforeValidator(_number), AfterValidator(_enough)] | None = None
-    keep_last: Annotated[Count | None, BeforeValidator(lambda v: None if _word(v) == "all" else v)] = None
-    timeout: Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)] = DEFAULT_TIMEOUT
+    # The most host memory for a rank's copy, such as "4GiB". None is its share of half the free memory.
+    async_memory: AsyncMemory | None = None
+    # How many checkpoints of a run to keep. None, or "all", keeps them all.
+    keep_last: Annotated[Count | None, BeforeValidator(_all_as_none)] = None
+    # How long a rank waits for the others.
+    timeout: Seconds = DEFAULT_TIMEOUT
+    # Trainer: each checkpoint also holds the weight files that `from_pretrained` opens.
     save_model_weights: Switch = True
-    global_batch: Annotated[Literal["keep", "new"], BeforeValidator(_word)] = "keep"
+    # Trainer, on another rank count: keep the saved global batch, or take the "new" one that the arguments give.
+    global_batch: Annotated[Literal["keep", "new"], _AnyCase] = "keep"
+    # Trainer: the folder or URL that checkpoints go to, in place of `output_dir`.
     remote_dir: Annotated[str, Field(min_length=1)] | None = None
+    # Lossy if false: weights are stored in training precision, in place of their fp32 masters.
     save_master_weights: Switch = True
-    optimizer_precision: Annotated[Precision, BeforeValidator(_word)] = "exact"
+    # Lossy unless "exact": the precision that the optimizer's moments are stored in.
+    optimizer_precision: Annotated[Precision, _AnyCase] = "exact"
+    # On a load: refuse a checkpoint that does not fit, or load what fits and warn of the rest.
     strict: Switch = True
+    # On a load: restore the optimizer, or leave it new.
     load_optimizer_states: Switch = True
-    optimizer_settings: Annotated[Literal["keep", "new"], BeforeValidator(_word)] = "keep"
-    rank_state: Annotated[Literal["refuse", "first"], BeforeValidator(_word)] = "refuse"
+    # On a load: keep the saved learning rate, weight decay and so on, or take the job's "new" ones.
+    optimizer_settings: Annotated[Literal["keep", "new"], _AnyCase] = "keep"
+    # On a load that reshards: refuse state that differed by rank, or give all ranks the "first" rank's.
+    rank_state: Annotated[Literal["refuse", "first"], _AnyCase] = "refuse"
 
     def updated(self, values: Mapping[str, Any], where: str = "the options") -> Options:
+        """A copy with these values, checked. `where` tells an error's reader where they were given."""
         for key in values:
             if key not in Options.model_fields:
                 raise OptionError(f"Unknown key {key!r} in {where}. {_suggest(str(key), Options.model_fields)}")
@@ -124,8 +156,11 @@ def switched(value: Any, where: str, base: Options | None = None) -> Options | N
 def from_deepspeed_config(config: Mapping[str, Any]) -> Options | None:
     """The options that a DeepSpeed config sets, over those of the environment."""
     _refuse_near_misses(config)
-    options = switched(config.get(FLAG), FLAG, switched(os.environ.get(VARIABLE) or None, VARIABLE))
-    return options and options.updated(parse_mapping(config.get(CONFIG), CONFIG), CONFIG)
+    from_environment = switched(os.environ.get(VARIABLE) or None, VARIABLE)
+    options = switched(config.get(FLAG), FLAG, from_environment)
+    if options is None:
+        return None
+    return options.updated(parse_mapping(config.get(CONFIG), CONFIG), CONFIG)
 
 
 def _refuse_near_misses(config: Mapping[str, Any]) -> None:

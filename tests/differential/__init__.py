@@ -4,7 +4,7 @@ To add a case, append a `Subject` to a list in `optimizers.py`, `adapters.py` or
 
     Subject("cosine with restarts", settings={"lr_scheduler_type": "cosine_with_restarts"})
 
-`python -m tests.differential` runs them all, and `test_sample.py` runs a seeded few.
+`python -m tests.differential` runs them all, given the packages in `requirements.txt`. `test_sample.py` runs a few.
 """
 
 # It sets the environment, which must happen before torch is imported.

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import random
 import re
 import sys
 import warnings
@@ -89,8 +88,7 @@ def main():
     arguments = parse_arguments()
     warnings.simplefilter("ignore")  # the libraries would repeat theirs in each rank of each run
     index, count = map(int, arguments.shard.split("/"))
-    # In a fixed but mixed order, so that a sweep that is cut short has seen some of everything.
-    cases = random.Random(0).sample(CASES, len(CASES))[index - 1 :: count]
+    cases = CASES[index - 1 :: count]
     earlier = read_results(arguments.results)
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for case in cases:

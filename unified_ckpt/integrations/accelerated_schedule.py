@@ -1,4 +1,7 @@
-"""A scheduler that Accelerate steps once for each process, across a change in their number."""
+"""A scheduler that Accelerate steps once for each process, across a change in their number.
+
+A tick is one step of the scheduler. `ticks` is how many there are for each step of the optimizer.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +11,24 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from unified_ckpt.integrations.pacing import Pace, pace_of, rates_at, set_pace
+from unified_ckpt.integrations.pacing import Pace, follows_a_metric, pace_of, rates_at, set_pace
 
 
 def record(scheduler: Any, ticks: int, global_batch: int | None) -> dict[str, Any]:
-    """`ticks` is how often the scheduler is stepped for each step of the optimizer."""
-    pace = pace_of(scheduler)
-    return {"ticks": int(ticks * (pace.rate if pace else 1)), "batch": global_batch, "curve": _curve(scheduler)}
+    """What `carry_on` needs to be given as `saved`."""
+    if pace := pace_of(scheduler):
+        ticks = int(ticks * pace.rate)
+    return {"ticks": ticks, "batch": global_batch, "curve": _curve(scheduler)}
 
 
 def carry_on(scheduler: Any, ticks: int, global_batch: int | None, saved: dict[str, Any]) -> str | None:
-    """Keep the learning rate on its course. Returns a warning if that cannot be done."""
+    """Keep the learning rate on the saved schedule. Returns a warning if that cannot be done."""
     ratio = Fraction(saved.get("ticks", 1), ticks)
     # A LambdaLR's lengths come from the script, and may have been multiplied by the process count.
     if isinstance(scheduler, LambdaLR) and _curve(scheduler) != saved.get("curve"):
         scheduler.last_epoch = math.floor(scheduler.last_epoch / ratio)
-        now, then = rates_at(scheduler, scheduler.last_epoch)[0], scheduler.get_last_lr()[0]
+        then = scheduler.get_last_lr()[0]
+        now = rates_at(scheduler, scheduler.last_epoch)[0]
         if not math.isclose(now, then, rel_tol=0.01):
             return f"The schedule is not the one that was saved: the learning rate moves from {then:.3g} to {now:.3g}."
         return None
@@ -37,8 +42,10 @@ def carry_on(scheduler: Any, ticks: int, global_batch: int | None, saved: dict[s
 
 def _curve(scheduler: Any) -> list[float | None]:
     """Samples of a LambdaLR's function, from its start to far past any run's end."""
+    if not isinstance(scheduler, LambdaLR):
+        return []
     samples: list[float | None] = []
-    for power in range(200) if isinstance(scheduler, LambdaLR) else ():
+    for power in range(200):
         try:
             samples.append(float(scheduler.lr_lambdas[0](int(1.1**power))))
         except Exception:  # the script's function need not be defined past its last step
@@ -52,7 +59,7 @@ def carry_on_from_stock(scheduler: Any, ticks: int, processes: int) -> str | Non
     `processes` is how many wrote their generators. That is 1 if the main process saved alone.
     """
     position = getattr(scheduler, "last_epoch", 0)
-    if position <= 0 or processes == ticks or hasattr(scheduler, "patience"):
+    if position <= 0 or processes == ticks or follows_a_metric(scheduler):
         return None
     states = scheduler.optimizer.state.values()
     steps = max((int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import os
 import pkgutil
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from unified_ckpt.errors import UnsupportedError, listing, log
+from unified_ckpt.errors import UnsupportedError, listing, warn_once
 
 # The first and the last minor release that the tests have run on.
 TESTED = {
@@ -48,7 +47,9 @@ def require(library: str) -> None:
 
 def record_faults(library: str, faults: list[str]) -> None:
     if is_hooked(library):
-        _warn(f"unified_ckpt cannot hook into {library} {_release(library)}. Jobs with the switch on will be refused.")
+        warn_once(
+            f"unified_ckpt cannot hook into {library} {_release(library)}. Jobs with the switch on will be refused."
+        )
     _faults.setdefault(library, []).extend(faults)
 
 
@@ -58,7 +59,7 @@ def forget_faults() -> None:
 
 def warn_if_untested(*libraries: str) -> None:
     for library in libraries:
-        _warn_once_if_untested(library, _release(library))
+        _warn_if_untested(library, _release(library))
 
 
 def moved_names(requirements: Iterable[Requirement]) -> list[str]:
@@ -70,20 +71,13 @@ def _release(library: str) -> Version:
     return Version(Version(importlib.import_module(library).__version__).base_version)
 
 
-@functools.cache
-def _warn_once_if_untested(library: str, release: Version) -> None:
+def _warn_if_untested(library: str, release: Version) -> None:
     first, last = TESTED[library]
     if not Version(first).release <= release.release[:2] <= Version(last).release:
-        _warn(
+        warn_once(
             f"unified_ckpt has not been tested with {library} {release}, only with {first} to {last}. "
             "Try a short save and resume before a long run."
         )
-
-
-def _warn(message: str) -> None:
-    # There is no process group yet to tell the ranks apart.
-    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-        log.warning(message)
 
 
 def _moved(since: str, place: str, names: str) -> Iterator[str]:
@@ -96,11 +90,16 @@ def _moved(since: str, place: str, names: str) -> Iterator[str]:
     except (ImportError, AttributeError):
         yield f"{label} is gone"
         return
-    for name, called, parameters in re.findall(r"(\w+)(\(([\w,]*)\))?", names):
-        if not (hasattr(owner, name) or (not called and name in _attributes(owner))):
+    for entry in names.split():
+        name, is_function, parameters = entry.removesuffix(")").partition("(")
+        exists = hasattr(owner, name) or (not is_function and name in _attributes(owner))
+        if not exists:
             yield f"{label}.{name} is gone"
-        elif parameters and (found := _other_parameters(getattr(owner, name), parameters.split(","))) is not None:
-            yield f"{label}.{name} takes ({', '.join(found)}), not ({parameters.replace(',', ', ')})"
+        elif parameters:
+            expected = parameters.split(",")
+            found = _other_parameters(getattr(owner, name), expected)
+            if found is not None:
+                yield f"{label}.{name} takes ({', '.join(found)}), not ({', '.join(expected)})"
 
 
 def _attributes(cls: Any) -> set[str]:
@@ -115,6 +114,7 @@ def _dotted_names(path: str) -> set[str]:
 
 
 def _other_parameters(function: Any, expected: list[str]) -> list[str] | None:
+    """The function's parameters, or None if they begin with the expected ones."""
     parameters = [p for name, p in inspect.signature(function).parameters.items() if name != "self"]
     for wanted, parameter in zip(expected, parameters):
         if parameter.kind is parameter.VAR_POSITIONAL:  # another library's wrapper, which passes them on

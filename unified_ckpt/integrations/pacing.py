@@ -30,7 +30,7 @@ def pace_of(scheduler: Any) -> Pace | None:
 
 def set_pace(scheduler: Any, pace: Pace) -> None:
     """Make each `step()` advance the schedule by `pace.rate`."""
-    if _follows_a_metric(scheduler):
+    if follows_a_metric(scheduler):
         return
     unpaced: Any = type(scheduler).__base__ if pace_of(scheduler) else type(scheduler)
 
@@ -69,7 +69,7 @@ def _stepping(pace: Pace) -> Iterator[None]:
 
 def fast_forward(scheduler: Any, steps: int) -> None:
     """Move a new scheduler to where it would be after this many steps."""
-    if _follows_a_metric(scheduler):
+    if follows_a_metric(scheduler):
         return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
@@ -90,6 +90,6 @@ def rates_at(scheduler: LambdaLR, position: Any) -> list[Any]:
     return [base * factor(position) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas)]
 
 
-def _follows_a_metric(scheduler: Any) -> bool:
+def follows_a_metric(scheduler: Any) -> bool:
     """As ReduceLROnPlateau and Transformers' GreedyLR do. Such a schedule has no steps to count."""
     return hasattr(scheduler, "patience")

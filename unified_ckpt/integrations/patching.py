@@ -18,17 +18,18 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._undo)
-
     def set(self, owner: Any, name: str, value: Any) -> None:
+        # An inherited attribute is not in `vars`, and comes back when ours is deleted.
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
-        self._undo.append(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+        if before is _ABSENT:
+            self.on_undo(lambda: delattr(owner, name))
+        else:
+            self.on_undo(lambda: setattr(owner, name, before))
 
     def set_item(self, table: dict[str, Any], key: str, value: Any) -> None:
         table[key] = value
-        self._undo.append(lambda: table.pop(key, None))
+        self.on_undo(lambda: table.pop(key, None))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls through `wrapper`, which gets the stock function first."""

@@ -36,7 +36,7 @@ def add_fields(patches: Patches) -> None:
     for field in dataclasses.fields(_Fields):
         patches.set(TrainingArguments, field.name, field.default)
         patches.set_item(TrainingArguments.__annotations__, field.name, _TYPES[field.name])
-    for cls in dict.fromkeys(_family(TrainingArguments)):
+    for cls in dict.fromkeys(_with_subclasses(TrainingArguments)):
         if "__dataclass_fields__" in vars(cls):
             for field in dataclasses.fields(_Fields):
                 patches.set_item(cls.__dataclass_fields__, field.name, field)
@@ -49,18 +49,18 @@ def options_of(args: Any) -> Options | None:
     """The options of a run, or None if it saves in the stock format. The arguments win over the DeepSpeed config."""
     plugin = getattr(args, "deepspeed_plugin", None)
     options = from_deepspeed_config(plugin.deepspeed_config if plugin else {})
-    if parse_switch(getattr(args, FLAG), FLAG):
-        options = options or Options()
-    options = options and options.updated(parse_mapping(getattr(args, CONFIG), CONFIG), CONFIG)
-    if options and options.keep_last:
+    if options is None and not parse_switch(getattr(args, FLAG), FLAG):
+        return None
+    options = (options or Options()).updated(parse_mapping(getattr(args, CONFIG), CONFIG), CONFIG)
+    if options.keep_last:
         raise OptionError("'keep_last' is an option of engine saves. Under Trainer, set save_total_limit.")
     return options
 
 
-def _family(cls: Any) -> Iterator[Any]:
+def _with_subclasses(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
-        yield from _family(subclass)
+        yield from _with_subclasses(subclass)
 
 
 def _takes_the_fields(constructor: Any) -> bool:
@@ -77,6 +77,7 @@ def _with_fields(signature: inspect.Signature) -> inspect.Signature:
 
 
 def _construct(original: Callable[..., None], args: Any, /, *positional: Any, **keywords: Any) -> None:
+    """For a constructor that was generated before the fields existed. Its `__post_init__` must see them."""
     for name in _TYPES.keys() & keywords.keys():
         setattr(args, name, keywords.pop(name))
     original(args, *positional, **keywords)
