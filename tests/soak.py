@@ -24,7 +24,9 @@ from tests import conftest  # noqa: F401  (sets up the environment before torch 
 import torch.distributed as dist
 
 from tests.support.engines import Layout
-from tests.support.faults import advance, on_nodes, resumed_step, scheduled_engine, watched_calls, whole_state
+from tests.support.faults import on_nodes, watched_calls
+from tests.support.oracle import assert_same_state
+from tests.support.parts import ActorCritic
 from tests.support.ranks import logged, run_ranks
 from unified_ckpt.storage import open_store
 
@@ -33,12 +35,15 @@ MOST_SAVES_A_LIFE = 4
 
 def replay(layout, steps):
     """The state after each step of a run that is never saved."""
-    engine = scheduled_engine(layout, 0)
-    return {advance(engine): whole_state(engine) for _ in range(steps)}
+    job = ActorCritic(layout, layout, 0)
+    return {job.advance(): job.state() for _ in range(steps)}
 
 
 class Life:
-    """One launch of the job: resume, check, and save until a rank is killed. What happens goes into a journal."""
+    """One launch of the job: resume, check, and save until a rank is killed. What happens goes into a journal.
+
+    The job has an actor, a critic and an average of the actor's weights, which must come back from one save.
+    """
 
     def __init__(self, layout, folder, journal, states, options, seconds, seed):
         self.layout, self.folder, self.journal, self.states, self.options = layout, folder, journal, states, options
@@ -52,15 +57,17 @@ class Life:
     def run(self, first, last):
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch prints a trace for each lost peer
-            engine = scheduled_engine(self.layout, 0 if first else self.seed)
+            job = ActorCritic(self.layout, self.layout, 0 if first else self.seed)
             if not first:
                 with logged() as said:
-                    self.note("resumed", resumed_step(engine, self.folder, self.states))
+                    step = job.load(self.folder)[1]["step"]
+                assert_same_state(job.state(), self.states[step])
+                self.note("resumed", step)
                 assert not [warning for warning in said if "for the checkpoint before it" in warning], said
             if first:
-                return [self.save(engine, gather_optimizer=True) for _ in range(MOST_SAVES_A_LIFE)][-1]
+                return [self.save(job, gather_optimizer=True) for _ in range(MOST_SAVES_A_LIFE)][-1]
             if last:
-                return self.save(engine, keep_last=1, gather_optimizer=False)
+                return self.save(job, keep_last=1, gather_optimizer=False)
             dist.barrier()
         except Exception:
             self.note("failed", traceback.format_exc())
@@ -68,10 +75,10 @@ class Life:
         for attempt in range(MOST_SAVES_A_LIFE):
             # The moment may lie past the end of the save. The last attempt's cannot.
             with self.armed(surely=attempt == MOST_SAVES_A_LIFE - 1):
-                self.save(engine)
+                self.save(job)
 
-    def save(self, engine, **fixed):
-        step, pick = advance(engine), self.chance.choice
+    def save(self, job, **fixed):
+        step, pick = job.advance(), self.chance.choice
         varied = {
             "tag": pick([None, "a", "a", "b"]),
             "keep_last": pick([1, 2]),
@@ -80,9 +87,9 @@ class Life:
         self.note("begun", step)
         self.start()
         began = time.monotonic()
-        saved = engine.save_unified(self.folder, client_state={"step": step}, **varied | self.options | fixed)
+        saved = job.save(self.folder, client_state={"step": step}, **varied | self.options | fixed)
         if self.options.get("async_save"):
-            advance(engine)
+            job.advance()
         saved.wait()
         self.note("saved", step)
         return time.monotonic() - began
@@ -102,7 +109,7 @@ class Life:
         mine, calls = dist.get_rank() == self.victim, itertools.count()
         timer = threading.Timer(0 if surely else moment * self.seconds, self.die, ["by the clock"])
         self.start = timer.start if mine and (by_clock or surely) else lambda: None
-        fatal = int(moment * (12 if self.victim else 75)) if mine and not by_clock else None
+        fatal = int(moment * (12 if self.victim else 130)) if mine and not by_clock else None
         with watched_calls("", lambda name, path: next(calls) == fatal and self.die(f"before {name}")):
             yield
         timer.cancel()
@@ -140,7 +147,8 @@ def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options
             counts.update(f"killed {how}" for how in events.get("killed", [])[:1])
         roots = [folder] if "://" in folder else {Path(work, node, folder) for node in nodes}
         left = [name for root in roots for name in _files(open_store(root))]
-    assert len(left) == layout.world + 2 * len(roots), f"leftovers after a clean save: {left}"
+    # A data file for each rank, and on each disk a manifest, `latest` and the marker.
+    assert len(left) == layout.world + 3 * len(roots), f"leftovers after a clean save: {left}"
     return counts
 
 

@@ -7,6 +7,7 @@ import time
 import torch
 
 import unified_ckpt
+from tests.manager.launches import launch
 from tests.support.engines import Layout
 from tests.support.faults import files_under, names_in, resumed_step, save_steps, scheduled_engine
 from tests.support.ranks import run_ranks
@@ -16,7 +17,7 @@ def with_engine(work):
     return run_ranks(1, lambda: work(scheduled_engine(Layout(1, 2), 1)))[0]
 
 
-def test_the_newest_by_time_are_kept_whatever_their_names_and_steps(tmp_path):
+def test_the_runs_last_saves_are_kept_whatever_their_names_and_steps(tmp_path):
     def work(engine):
         for tag in ("z", "10", "9", "a"):
             save_steps(engine, tmp_path, 1, tag=tag, keep_last=3)
@@ -77,7 +78,36 @@ def test_order_survives_a_machine_whose_clock_is_behind(tmp_path):
     assert names_in(tmp_path) == ["global_step3", "global_step4", "latest"]
 
 
-def test_plain_pytorch_saves_are_counted_among_their_siblings(tmp_path):
-    for step in range(3):
-        unified_ckpt.save(tmp_path / f"step-{step}", torch.nn.Linear(2, 2), keep_last=2)
-    assert names_in(tmp_path) == ["step-1", "step-2"]
+def test_plain_pytorch_saves_are_counted_among_their_siblings_unless_pinned(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    for step in range(4):
+        unified_ckpt.save(tmp_path / f"step-{step}", model, keep_last=2)
+        if step == 0:
+            unified_ckpt.save(tmp_path / "best", model, pin=True, keep_last=2)
+    assert names_in(tmp_path) == ["best", "step-2", "step-3"]
+
+
+def test_a_pinned_save_moves_latest_and_outlasts_retention(tmp_path):
+    def work(engine):
+        states = save_steps(engine, tmp_path, 1, keep_last=1) | save_steps(engine, tmp_path, 1, keep_last=1, pin=True)
+        assert names_in(tmp_path) == ["global_step1", "global_step2", "latest"]
+        assert resumed_step(engine, tmp_path, states) == 2
+        save_steps(engine, tmp_path, 2, keep_last=1)
+
+    with_engine(work)
+    assert names_in(tmp_path) == ["global_step2", "global_step4", "latest"]
+
+
+def test_a_run_that_went_back_keeps_its_own_line_and_expires_the_branch_that_it_left(tmp_path):
+    launch(tmp_path, saves=[1, 2, 3])
+    launch(tmp_path, resume="step-1", saves=["2b"], keep_last=2)
+    assert names_in(tmp_path) == ["step-1", "step-2b"]
+
+
+def test_the_saves_of_a_job_that_lives_beside_this_one_stay(tmp_path):
+    launch(tmp_path, saves=[1])
+    said = launch(tmp_path, resume="", then=lambda: launch(tmp_path, resume="", saves=[7]), saves=[2, 3], keep_last=1)[
+        1
+    ]
+    assert names_in(tmp_path) == ["step-3", "step-7"]
+    assert [f"Retention leaves {tmp_path}/step-7 alone" in warning for warning in said] == [True]

@@ -1,4 +1,4 @@
-"""A reader of format version 1, written from docs/format.md alone. It must never import the package."""
+"""A reader of format versions 1 and 2, written from docs/format.md alone. It must never import the package."""
 
 import json
 import math
@@ -10,25 +10,28 @@ DTYPES = {"U8": "u1", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4", "
 PAGE = 16384
 
 
-def read(folder):
-    """Every tensor by (slot, name), with all checksums tested. bfloat16 comes as float32."""
+def read(folder, part=None):
+    """Every tensor of the main model or a part by (slot, name), with all checksums tested. bfloat16 comes as float32."""
     text = (folder / "unified_manifest.json").read_bytes()
     manifest = json.loads(text)
-    assert (manifest["format"], manifest["version"]) == ("unified_ckpt", 1)
+    assert (manifest["format"], manifest["version"]) in [("unified_ckpt", 1), ("unified_ckpt", 2)]
     assert xxh3_64_hexdigest(text.replace(manifest["digest"].encode(), b"0" * 16, 1)) == manifest["digest"]
     for name, listed in manifest["derived"].items():
         assert xxh3_64_hexdigest((folder / name).read_bytes()) == listed["digest"]
     data = folder / f"unified-{manifest['id']}"
     files = [entries(data / f"rank-{n:05d}.safetensors", listed) for n, listed in enumerate(manifest["files"])]
-    table, tensors = manifest["tensors"], {}
-    encodings = manifest["lossy"]["encoding"] if "lossy" in manifest else [None] * len(table["name"])
+    model = manifest if part is None else manifest["parts"][part]
+    prefix = "" if part is None else f"part-{list(manifest['parts']).index(part) + 1}/"
+    table, tensors = model["tensors"], {}
+    encodings = model["lossy"]["encoding"] if "lossy" in model else [None] * len(table["name"])
     for name, slot, dtype, number, encoding in zip(*map(table.get, ["name", "slot", "dtype", "layout"]), encodings):
-        layout = manifest["layouts"][number]
+        layout = model["layouts"][number]
         whole, n = np.zeros(layout["shape"], "<f4" if dtype == "BF16" else DTYPES[dtype]), len(layout["shape"])
         for box, rank in enumerate(layout["ranks"]):
             starts, sizes = layout["starts"][box * n :][:n], layout["sizes"][box * n :][:n]
             holder = "optimizer.exp_avg" if encoding in ("adam8", "adam4") else slot
-            values = files[rank][f"{holder}/{name}[{','.join(f'{a}:{a + size}' for a, size in zip(starts, sizes))}]"]
+            ranges = ",".join(f"{a}:{a + size}" for a, size in zip(starts, sizes))
+            values = files[rank][f"{prefix}{holder}/{name}[{ranges}]"]
             if encoding not in (None, "bf16"):
                 values = decode(values, encoding, slot)[: math.prod(sizes)].reshape(sizes)
             whole[tuple(slice(a, a + size) for a, size in zip(starts, sizes))] = values

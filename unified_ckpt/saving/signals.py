@@ -6,41 +6,45 @@ start a second collective operation inside the first, at another point on each r
 
 from __future__ import annotations
 
+import inspect
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 _HELD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
+class _Held:
+    """Stands in for one of the program's handlers."""
+
+    def __init__(self, handler: Callable[[int, Any], Any]) -> None:
+        self.handler, self.waiting = handler, False
+
+    def __call__(self, number: int, frame: Any) -> None:
+        self.waiting = not self.waiting
+        if not self.waiting:
+            self.handler(number, frame)
+
+
 @contextmanager
 def held_back() -> Iterator[None]:
-    """Run the program's handlers after the block. A signal that comes a second time goes through at once.
-
-    Python's own handler of Ctrl-C only raises, which a save survives, so that one is not held back.
-    """
-    handlers: dict[int, Any] = {}
-    arrived: dict[int, Any] = {}
-    if threading.current_thread() is threading.main_thread():
-        handlers = {number: handler for number in _HELD if callable(handler := signal.getsignal(number))}
-    if handlers.get(signal.SIGINT) is signal.default_int_handler:
-        del handlers[signal.SIGINT]
-
-    def note(number: int, frame: Any) -> None:
-        if number in arrived:
-            handlers[number](number, arrived.pop(number))
-        else:
-            arrived[number] = frame
-
+    """Run the program's handlers after the outermost such block. A signal that comes twice goes through at once."""
+    held: dict[int, _Held] = {}
+    for number in _HELD if threading.current_thread() is threading.main_thread() else ():
+        handler = signal.getsignal(number)
+        # Python's own handler of Ctrl-C only raises, which a save survives.
+        if callable(handler) and not isinstance(handler, _Held) and handler is not signal.default_int_handler:
+            held[number] = _Held(handler)
     try:
-        for number in handlers:
-            signal.signal(number, note)
+        for number, stand_in in held.items():
+            signal.signal(number, stand_in)
         yield
     finally:
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is note:
-                signal.signal(number, handler)
-        for number, frame in arrived.items():
-            handlers[number](number, frame)
+        for number, stand_in in held.items():
+            if signal.getsignal(number) is stand_in:
+                signal.signal(number, stand_in.handler)
+        for number, stand_in in held.items():
+            if stand_in.waiting:
+                stand_in.handler(number, inspect.currentframe())

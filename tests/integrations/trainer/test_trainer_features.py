@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 
 import unified_ckpt
 from tests.support import models
+from tests.support.faults import MARKER, files_under
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, run_ranks
 from tests.support.releases import require
@@ -212,6 +213,37 @@ def test_push_to_hub_finds_its_files(tmp_path):
     record = run_trainer(2, tmp_path, "zero3", stop=3, before=capture_uploads, after=lambda trainer: uploads)
     assert {"config.json", "generation_config.json", "model.safetensors", "training_args.bin"} <= set(record.extra[0])
     assert_holds(AutoModelForCausalLM.from_pretrained(tmp_path), record.states[3])
+
+
+def test_the_last_checkpoint_on_the_hub_holds_one_save(tmp_path):
+    class Repository(huggingface_hub.HfApi):
+        """The real client, down to the commit that it would send."""
+
+        def list_repo_files(self, *_, **__):
+            return list(files)
+
+        def create_commit(self, *_, operations, **__):
+            for operation in operations:
+                added = isinstance(operation, huggingface_hub.CommitOperationAdd)
+                (files.add if added else files.remove)(operation.path_in_repo)
+            return huggingface_hub.CommitInfo("https://huggingface.co/nobody/nothing/commit/0", "", "", "0")
+
+    def push(trainer):
+        huggingface_hub.constants.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_DISABLE_XET = True
+        client = Repository()
+        transformers.trainer.hf_api, transformers.trainer.upload_folder = lambda: client, client.upload_folder
+        trainer.args.push_to_hub, trainer.hub_model_id, trainer.push_in_progress = True, "nobody/nothing", None
+        trainer.add_callback(type("Wait", (TrainerCallback,), {"on_save": lambda *_, **__: wait(trainer)}))
+
+    def wait(trainer):
+        for job in trainer.push_in_progress.jobs:
+            job.result()
+
+    files = set()
+    settings = {"max_steps": 3, "save_steps": 1, "hub_strategy": "checkpoint"}
+    uploaded = run_trainer(1, tmp_path, "plain", before=push, after=lambda _: files, **settings).extra
+    last = {name.removeprefix("last-checkpoint/") for name in uploaded if name.startswith("last-checkpoint/")}
+    assert last == set(files_under(tmp_path / "checkpoint-3")) and MARKER not in uploaded
 
 
 @pytest.mark.slow

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import transformers.trainer
@@ -26,14 +26,12 @@ def push_checkpoint(trainer: Any, folder: str) -> None:
         patches.undo()
 
 
-class _Client(SimpleNamespace):
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.client, name)
-        return partial(_upload, found) if name == "upload_folder" else found
-
-
-def _client(original: Original) -> _Client:
-    return _Client(client=original())
+def _client(original: Original) -> Any:
+    shared = original()
+    client = copy.copy(shared)
+    # Still the shared client's method, whose one thread keeps the uploads in order.
+    client.upload_folder = partial(_upload, shared.upload_folder)
+    return client
 
 
 def _upload(original: Original, **arguments: Any) -> Any:
