@@ -42,7 +42,7 @@ class Job:
         optimizers = [adamw(p) for p in SETUPS[setup](list(first.parameters()), list(second.parameters()), self.loose)]
         first, second, *self.optimizers = accelerator.prepare(first, second, *optimizers)
         self.models, self.schedulers = [first, second], []
-        assert isinstance(first, torch.nn.parallel.DistributedDataParallel) == (dist.get_world_size() > 1)
+        assert isinstance(first, torch.nn.parallel.DistributedDataParallel)
 
     def train(self, steps):
         losses = []

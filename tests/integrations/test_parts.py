@@ -225,7 +225,7 @@ def test_an_engine_without_an_optimizer_is_a_part(tmp_path):
     def work(seed):
         actor = make_engine(Layout(dist.get_world_size(), 3), seed=seed)
         config = Layout(dist.get_world_size(), 3).ds_config()
-        reference = deepspeed.initialize(model=models.build(models.Odd, seed + 7), config=config)[0].eval()
+        reference = deepspeed.initialize(model=models.build(models.Odd, seed + 7), config=config)[0]
         (actor.save_unified if seed == 1 else actor.load_unified)(tmp_path, parts={"reference": reference})
         with torch.no_grad():
             return reference(**models.batch(0))["loss"].item()

@@ -53,6 +53,7 @@ class Saved:
     line: list
     seen: set
     id: str = ""
+    replaced: list = field(default_factory=list)
     # Whether its job ran alone, with a true view of the folder.
     undisturbed: bool = False
 
@@ -191,10 +192,13 @@ class History:
         files = self.place.files()
         ids = {f.partition("/")[0]: json.loads(self.place.read(f))["id"] for f in files if f.endswith(MANIFEST)}
         for name, saved in list(self.on_disk.items()):
+            if name not in ids and self.is_crossed(job, saved):
+                return self.put_back(job, saved)
             if name not in ids:
                 self.check_expiry(job, self.on_disk.pop(name))
             elif ids[name] != saved.id:
                 self.check_replacement(job, saved)
+                job.saving.replaced = [saved, *saved.replaced]
                 self.counts["replaced"] += 1
         for name, save_id in ids.items():
             if name not in self.on_disk or self.on_disk[name].id != save_id:
@@ -205,6 +209,19 @@ class History:
                 self.committed.append(job.saving)
             assert f"{name}/unified-{save_id}/rank-00000.safetensors" in files, "a committed save has lost its data"
         assert self.on_disk or not self.committed, "no checkpoint is left"
+
+    def is_crossed(self, job, saved):
+        """Whether another job has committed it over a save that this one was expiring."""
+        mine = job.seen | set(job.line)
+        return saved not in mine and saved not in job.found and not mine.isdisjoint(saved.replaced)
+
+    def put_back(self, job, saved):
+        self.counts["crossed"] += 1
+        if isinstance(self.place, Bucket):  # it cannot delete on a condition, so the save is lost
+            del self.on_disk[saved.name]
+        while saved.name in self.on_disk and f"{saved.name}/{MANIFEST}" not in self.place.files():
+            assert job.puppet.busy, "a manifest that was removed by mistake was not put back"
+            job.puppet.advance(1)
 
     def check_replacement(self, job, saved):
         if not job.blind or saved in job.seen or set(job.line) & {saved, *saved.line} or saved not in job.found:

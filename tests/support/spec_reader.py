@@ -11,7 +11,7 @@ PAGE = 16384
 
 
 def read(folder, part=None):
-    """Every tensor of the main model or a part by (slot, name), with all checksums tested. bfloat16 comes as float32."""
+    """The main model's or a part's tensors by (slot, name), with all checksums tested. bfloat16 comes as float32."""
     text = (folder / "unified_manifest.json").read_bytes()
     manifest = json.loads(text)
     assert (manifest["format"], manifest["version"]) in [("unified_ckpt", 1), ("unified_ckpt", 2)]

@@ -91,10 +91,10 @@ class Summary(_Opening):
     job: dict[str, str]
 
     @classmethod
-    def read(cls, folder: Store) -> Summary | None:
+    def read(cls, folder: Store, name: str = MANIFEST) -> Summary | None:
         """None if the folder has no manifest."""
-        data = folder.read(MANIFEST, MOST_BYTES)
-        return None if data is None else _parse(cls, data, folder.path(MANIFEST))
+        data = folder.read(name, MOST_BYTES)
+        return None if data is None else _parse(cls, data, folder.path(name))
 
 
 class Manifest(TensorTable, _Opening):

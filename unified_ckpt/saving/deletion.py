@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from pydantic import TypeAdapter, ValidationError
 
-from unified_ckpt.errors import CheckpointError, log
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, log
 from unified_ckpt.format.manifest import (
     MANIFEST,
     MOST_BYTES,
@@ -72,7 +72,8 @@ def remove_committed(folder: Store, ids: Collection[str]) -> bool:
         return False
     if committed:
         _remove_derived(folder, committed.derived)
-        _uncommit(folder, committed.id)
+        if not _uncommit(folder, committed.id):
+            return False
     for save_id in ids:
         remove_data(folder, save_id)
     return True
@@ -108,16 +109,23 @@ def is_in_use(folder: Store) -> bool:
     return any(_has_notes(folder.child(data_folder(save_id))) for save_id in save_ids(folder.entries()))
 
 
-def _uncommit(folder: Store, save_id: str) -> None:
+def _uncommit(folder: Store, save_id: str) -> bool:
     """Remove the manifest, and leave a tombstone by which a later job can finish a deletion that was killed."""
-    data = folder.child(data_folder(save_id))
-    if not data.is_link() and data.entries():
-        # In one step, or a mount that hides the manifest would take the data from under it. A bucket hides nothing.
-        if isinstance(folder, LocalStore):
-            folder.move(MANIFEST, f"{data_folder(save_id)}/{DEAD}")
-            return
-        _mark_dead(data)
-    folder.remove(MANIFEST)
+    data, tombstone = folder.child(data_folder(save_id)), f"{data_folder(save_id)}/{DEAD}"
+    has_data = not data.is_link() and bool(data.entries())
+    if not (has_data and isinstance(folder, LocalStore)):
+        if has_data:
+            _mark_dead(data)
+        folder.remove(MANIFEST)
+        return True
+    # In one step, or a mount that hides the manifest would take the data from under it. A bucket hides nothing.
+    if not folder.move(MANIFEST, tombstone):
+        return False
+    # Another job may have committed under this name just now.
+    with suppress(CorruptCheckpointError):
+        if (moved := Summary.read(folder, tombstone)) and moved.id != save_id:
+            return not folder.move(tombstone, MANIFEST)
+    return True
 
 
 def _tidy_unless_in_use(folder: Store) -> None:
