@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -188,6 +189,18 @@ def test_a_worker_that_hangs_is_named(tmp_path, monkeypatch, hang, expected):
 def test_a_rank_that_never_starts_is_named(tmp_path):
     results = run_ranks(2, lambda: None if rank() == 1 else selftest(tmp_path, timeout=1))
     assert "for rank 1 of 2" in failures(results[:1])["all ranks answer"] and not os.listdir(tmp_path)
+
+
+def test_a_frozen_node_that_holds_the_store_is_named(tmp_path, monkeypatch):
+    def work():
+        os.environ.update(WORLD_SIZE="2", MASTER_PORT=str(port))
+        return selftest(tmp_path, timeout=0.1)
+
+    monkeypatch.setattr(supervisor, "_MARGIN_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1]
+        found = failures(run_ranks(1, work))
+    assert found == {"all ranks answer": f"The node of rank 0 does not answer at 127.0.0.1:{port}."}
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class Launch:
             return cls()
         needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
         if missing := [name for name in needed if not os.environ.get(name)]:
-            raise OptionError(f"WORLD_SIZE is {size}, but {', '.join(missing)} is not set. Start this with torchrun.")
+            raise OptionError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start this with torchrun.")
         return cls(
             rank=_number("RANK"),
             size=size,

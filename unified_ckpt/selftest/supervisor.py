@@ -65,7 +65,7 @@ class _Supervisor:
         except RankError as error:
             self._lose_touch(_ALL_ANSWER, str(error))
         except (KeyboardInterrupt, SystemExit):
-            self._lose_touch("run to the end", "Stopped by a signal. torchrun sends one when any rank has ended.")
+            self._lose_touch("run to the end", "Stopped by a signal. If a rank has died, torchrun names it below.")
         finally:
             self._clean_up()
 
@@ -150,12 +150,10 @@ class _Supervisor:
             if worker:
                 worker.follow(interval)
             states = set(self._all_gather("the checks", worker.state if worker else "done"))
-            if states == {"done"}:
-                return True
             if "failed" in states:
-                if worker:
-                    worker.follow(2 * interval)  # it may be about to report its own view of the failure
                 return False
+            if "running" not in states:
+                return True
 
     def _clean_up(self) -> None:
         scratch, name = self._scratch, "remove what was written"

@@ -20,6 +20,7 @@ from unified_ckpt.selftest.report import Check
 # A fresh interpreter, as in a real restart. A forked one could not use the device.
 _PROCESSES: Any = multiprocessing.get_context("spawn")
 _HEARTBEAT_SECONDS = 0.2
+_LAST_WORD_SECONDS = 1.0
 _EXIT_SECONDS = 10.0
 State = Literal["running", "done", "failed"]
 
@@ -72,11 +73,10 @@ class Worker:
 
     def stop(self) -> None:
         """End the process, whatever it is doing."""
+        # Its heartbeats may lie unread, and it may be about to report its own view of another rank's failure.
+        self.follow(_LAST_WORD_SECONDS)
         if self.state == "running":
-            if silence := self._silence():
-                self._fail(silence)
-            else:
-                self.checks[-1].problems.append("Stopped, because another rank failed.")
+            self._fail(self._silence() or "Stopped before it finished.")
         self._process.kill()
         self._process.join(_EXIT_SECONDS)
 
