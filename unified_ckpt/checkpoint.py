@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state, state_by_name
 from unified_ckpt.fragment import Key
@@ -88,7 +89,7 @@ class Checkpoint:
         state = state_by_name(self._source.catalog, optimizer)
 
         def value(item: Any) -> Any:
-            return self._source.read(item) if isinstance(item, Key) else copy.deepcopy(item)
+            return tree_map_only(Key, self._source.read, copy.deepcopy(item), lambda leaf: isinstance(leaf, Key))
 
         return _Lazy(state, lambda name: _Lazy(state[name], lambda slot: value(state[name][slot]), {}), self.aliases)
 

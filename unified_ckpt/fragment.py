@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -16,9 +17,12 @@ WORKING = "working"  # the training-precision copy, only where it is not the cas
 MOMENT = "optimizer."  # prefix of elementwise optimizer state, such as "optimizer.exp_avg"
 FIRST_MOMENT, SECOND_MOMENT = MOMENT + "exp_avg", MOMENT + "exp_avg_sq"
 OPAQUE = "opaque."  # prefix of optimizer state that belongs to one particular cut
+PACKED = OPAQUE + "packed"  # prefix of the tensors inside such state, where it is nested
+RANK = OPAQUE + "rank"  # a tensor in a rank's own state dict
 COPY = "copy"  # one rank's block of a parameter whose replicas differ
 STATE = "state"  # a section of small state, as bytes
 
+OWNED = "owned/"  # prefix of the names of sections that a reader must not pass over
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
 
 # An empty section that says that another one holds a `pathlib` path, which a reader of format 1 takes for damage.
@@ -31,7 +35,11 @@ Precision = Literal["exact", "bf16", "int8", "int4"]
 
 
 class Key(NamedTuple):
+    """What a whole tensor is known by."""
+
+    # As a rule, a parameter's or buffer's name in the unsharded model.
     name: str
+    # Which of that name's tensors: one of the slots above.
     slot: str = WEIGHT
 
     def __str__(self) -> str:
@@ -40,12 +48,17 @@ class Key(NamedTuple):
 
 def format_version(key: Key) -> int:
     """The oldest version of the format whose readers do right by a checkpoint that has this tensor."""
-    return 2 if key == Key(USES_PATHS, STATE) else 1
+    if key.slot == STATE:
+        return 2 if key.name == USES_PATHS or key.name.startswith(OWNED) else 1
+    return 2 if key.slot == RANK or key.slot.startswith(PACKED) else 1
 
 
 class TensorInfo(NamedTuple):
+    """A whole tensor, without its values."""
+
     shape: Shape
     dtype: torch.dtype
+    # What a weight is to the model. All other tensors are "state".
     role: Role = "state"
     # The dtype that the model computes in, where that is not `dtype`.
     training_dtype: torch.dtype | None = None
@@ -61,6 +74,7 @@ class Fragment:
 
     key: Key
     box: Box
+    # It has the box's size. A save reads it, and a load fills it.
     data: torch.Tensor
     # The same box of the training-precision copy, when `data` is a master.
     working: torch.Tensor | None = None
@@ -85,7 +99,9 @@ def cast_into(working: torch.Tensor, master: torch.Tensor) -> None:
 class Lossy:
     """What a checkpoint has lost of the job that was saved. It is false if that is nothing."""
 
+    # Whether the weights were stored in training precision, in place of their fp32 masters.
     masters: bool = False
+    # The coarsest that the optimizer's moments have been stored in.
     optimizer_precision: Precision = "exact"
 
     def __bool__(self) -> bool:
@@ -113,14 +129,21 @@ class Catalog:
     """The whole tensors of a job or a checkpoint, whatever their cut."""
 
     tensors: dict[Key, TensorInfo] = field(default_factory=dict)
+    # From a tied weight's other names to the one that it is listed under.
     aliases: dict[str, str] = field(default_factory=dict)
     # Frozen parameters that were left out on purpose.
     omitted: set[str] = field(default_factory=set)
+    # The optimizer steps done, where the job counts them.
     step: int | None = None
+    # The number of ranks.
     world_size: int = 1
     # How the job was laid out, in its adapter's words.
     layout: dict[str, str] = field(default_factory=dict)
     lossy: Lossy = Lossy()
+    # Of a save: the names of which ranks hold different copies, where they would be expected to hold equal ones.
+    by_rank: set[str] = field(default_factory=set)
+    # Of a live job: the names under which earlier releases saved some of its tensors.
+    former_names: dict[str, str] = field(default_factory=dict)
 
     @property
     def grid(self) -> str | None:
@@ -151,7 +174,7 @@ class OptimizerInfo:
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Parameters whose state is not elementwise, with the names of that state.
     opaque_names: dict[str, list[str]] = field(default_factory=dict)
-    # For each cut of those parameters, the values that are not stored as tensors.
+    # For each cut of those parameters, the values that are not stored as tensors. They may be packed.
     opaque_values: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Entries of the optimizer's state that belong to no parameter, such as MADGRAD's step count.
     shared: dict[str, Any] = field(default_factory=dict)
@@ -164,10 +187,16 @@ class OptimizerInfo:
 class Capture:
     """One rank's share of a job at one instant."""
 
+    # The whole tensors of which this rank holds any part, and those parts.
     catalog: Catalog
     fragments: list[Fragment]
+    # This rank's values. None if no optimizer is saved.
     optimizer: OptimizerInfo | None = None
     # Small state by section: scheduler, counters, RNG, client state.
     states: dict[str, Any] = field(default_factory=dict)
+    # The names for which this rank holds some of the optimizer's state.
+    optimizer_held: set[str] = field(default_factory=set)
+    # Names the cuts of the tensors that this rank steps. Called only if the ranks' optimizers differ.
+    optimizer_cuts: Callable[[], list[str]] = list
     # Where planning keeps what the next save of the same model can use again.
     plan_cache: dict[str, Any] = field(default_factory=dict)

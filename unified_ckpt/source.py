@@ -19,6 +19,7 @@ Progress = Callable[[int], None]
 class Source(ABC):
     """A checkpoint in any format. If it was opened by a rank group, all ranks call its methods together."""
 
+    # Where it is, and the name of its format, such as "unified" or "deepspeed".
     path: str
     format: str
     catalog: Catalog
@@ -115,7 +116,9 @@ class Request:
     scheduler: bool = True
     # Counters and data position.
     progress: bool = True
+    # The random generators.
     rng: bool = True
+    # Whether a tensor or a setting that does not fit is an error, or is left as it is with a warning.
     strict: bool = True
     # As the options of these names.
     optimizer_settings: Literal["keep", "new"] = "keep"
@@ -129,6 +132,7 @@ class Match:
 
     source: Source
     request: Request
+    # The small state by section: this rank's own if `same_ranks`, and otherwise the first rank's.
     states: dict[str, Any]
     # The stored name of each live tensor that will be loaded.
     names: dict[str, str]
@@ -183,6 +187,9 @@ class Adapter(Protocol):
 
     def steps_alone_change_state(self) -> bool:
         """Whether separate masters and elementwise state are known to stay as they are until the next step."""
+
+    def expect(self, saved: Catalog) -> None:
+        """From now on, describe the tensors that their modules resize in a load with the shapes that they will have."""
 
     def plan_restore(self, match: Match) -> Restore: ...
 

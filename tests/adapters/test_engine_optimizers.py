@@ -73,7 +73,7 @@ def test_parameters_that_disagree_cannot_share_a_flat_tensor(tmp_path):
     (kind, message), warnings, step = run_ranks(2, work)[0]
     assert kind is unified_ckpt.MismatchError
     assert "has step 3.0 and gain has 2.0" in message and "weight_decay" in message
-    assert step == 3 and len(warnings) == 2
+    assert step == 3 and len([warning for warning in warnings if "share one" in warning]) == 2
 
 
 class StepInGroups(torch.optim.Optimizer):

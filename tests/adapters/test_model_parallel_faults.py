@@ -156,12 +156,12 @@ def test_replicas_that_differ_are_reported_and_kept(tmp_path, grid, name, change
 
     unbroken, resumed = run_ranks(grid.world, save), run_ranks(grid.world, resume, grid)
     for (warning,) in (unbroken[0][0], resumed[0][0]):
-        assert f"copies of {name} should be equal" in warning
+        assert f"copies of {name} differ" in warning
     for (_, losses, value), (_, expected_losses, expected) in zip(resumed, unbroken):
         assert losses == expected_losses and torch.equal(value, expected)
     if change > 0.1:
         kind, message = run_ranks(1, error_of, resume, Grid())[0]
-        assert kind is MismatchError and name in message and "strict=False" in message
+        assert kind is MismatchError and name in message and "rank_state" in message
     (warning,) = run_ranks(1, resume, Grid(), strict=change < 0.1)[0][0]
     assert name in warning and "one of them" in warning
 

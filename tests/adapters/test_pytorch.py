@@ -121,7 +121,7 @@ def test_fsdp1_is_refused(tmp_path):
         assert kind is unified_ckpt.UnsupportedError and "Use FSDP2" in message
 
 
-def test_state_that_belongs_to_no_parameter_returns_and_a_wrapped_optimizer_is_refused(tmp_path):
+def test_state_that_belongs_to_no_parameter_returns(tmp_path):
     class Counting(torch.optim.SGD):
         def step(self):
             self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
@@ -133,11 +133,9 @@ def test_state_that_belongs_to_no_parameter_returns_and_a_wrapped_optimizer_is_r
         train_plain(first, optimizers[0], range(3))
         unified_ckpt.save(tmp_path, first, optimizers[0])
         unified_ckpt.load(tmp_path, second, optimizers[1])
-        lookahead = torch.optim.SGD(first.parameters())
-        lookahead.optimizer = optimizers[0]
-        return optimizers[1].state["k"].item(), error_of(unified_ckpt.save, tmp_path, first, lookahead)[0]
+        return optimizers[1].state["k"].item()
 
-    assert run_ranks(1, work) == [(3, unified_ckpt.UnsupportedError)]
+    assert run_ranks(1, work) == [3]
 
 
 def test_equal_steps_are_stored_once_and_come_back_as_separate_tensors(tmp_path):

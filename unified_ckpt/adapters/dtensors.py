@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from unified_ckpt.adapters.sharding import Cut, Spans, local
-from unified_ckpt.errors import UnsupportedError
+from unified_ckpt.errors import MismatchError, UnsupportedError
+from unified_ckpt.geometry import Shape
+
+# Each kind of placement that can be stored, and the arguments that make one.
+_PLACEMENTS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "Replicate": (Replicate, ()),
+    "Shard": (Shard, ("dim",)),
+    "_StridedShard": (_StridedShard, ("dim", "split_factor")),
+    "Partial": (Partial, ("reduce_op",)),
+    "_NormPartial": (_NormPartial, ("norm_type",)),
+}
 
 
 def cut(name: str, tensor: DTensor, under_fsdp: bool) -> Cut:
@@ -53,3 +66,45 @@ def peers(tensors: Iterable[torch.Tensor], under_fsdp: bool) -> tuple[int, int] 
                 ranks = mesh.mesh[tuple(mesh.get_local_rank(axis) for axis in range(data_axes))]
                 return int(ranks.min()), ranks.numel()
     return None
+
+
+def is_replicated(tensor: DTensor) -> bool:
+    return all(isinstance(placement, Replicate) for placement in tensor.placements)
+
+
+def replicated(value: torch.Tensor, like: DTensor) -> DTensor:
+    """A value that all ranks have, on the mesh of `like`."""
+    return _on_mesh(value, like.device_mesh, [Replicate()] * like.device_mesh.ndim, value.shape, value.stride())
+
+
+def describe(tensor: DTensor, path: str) -> dict[str, Any]:
+    """All that `rebuild` needs beside the local tensor, as plain data."""
+    placements: list[tuple[Any, ...]] = []
+    for placement in tensor.placements:
+        name = type(placement).__name__
+        if name not in _PLACEMENTS:
+            raise UnsupportedError(f"Cannot store {path}: its placement {placement} is not supported.")
+        placements.append((name, {field: getattr(placement, field) for field in _PLACEMENTS[name][1]}))
+    mesh = _mesh_label(tensor.device_mesh)
+    return {"mesh": mesh, "placements": placements, "shape": tuple(tensor.shape), "stride": tensor.stride()}
+
+
+def rebuild(data: torch.Tensor, described: Mapping[str, Any], params: Iterable[torch.Tensor]) -> DTensor:
+    """On the mesh of one of the parameters."""
+    meshes = (param.device_mesh for param in params if isinstance(param, DTensor))
+    mesh = next((mesh for mesh in meshes if _mesh_label(mesh) == described["mesh"]), None)
+    if mesh is None:
+        raise MismatchError("The optimizer's state was saved on a device mesh that none of its parameters is on.")
+    placements = [_PLACEMENTS[name][0](**fields) for name, fields in described["placements"]]
+    return _on_mesh(data, mesh, placements, torch.Size(described["shape"]), described["stride"])
+
+
+def _on_mesh(data: torch.Tensor, mesh: DeviceMesh, placements: list[Any], shape: torch.Size, stride: Any) -> DTensor:
+    tensor = DTensor.from_local(data, mesh, placements, run_check=False, shape=shape, stride=stride)
+    # Under CPU offload, that has moved it to the mesh's device.
+    return cast(DTensor, tensor.to(data.device))
+
+
+def _mesh_label(mesh: DeviceMesh) -> tuple[Shape, int]:
+    """Tells the meshes of one rank apart, without listing their ranks."""
+    return tuple(mesh.shape), int(mesh.mesh.max())

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.adapters import optimizer_kinds as kinds
-from unified_ckpt.adapters import rng, schedule
+from unified_ckpt.adapters import modules, regrouping, rng, schedule
+from unified_ckpt.adapters.job_restore import JobRestore
 from unified_ckpt.adapters.model_record import check_whole, record_of
-from unified_ckpt.adapters.optimizer_capture import capture_optimizer, cut_name, names_of
-from unified_ckpt.adapters.optimizer_restore import OptimizerRestore
+from unified_ckpt.adapters.optimizers.capture import capture_optimizer, refuse_gather
+from unified_ckpt.adapters.optimizers.live import LiveOptimizer
+from unified_ckpt.adapters.regrouping import Regrouping, Setup
 from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run, local
 from unified_ckpt.conventions import sections
-from unified_ckpt.conventions.optimizers import is_opaque
 from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.errors import UnsupportedError, log, some
-from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, OptimizerInfo, Role, TensorInfo
-from unified_ckpt.source import Match, advise
+from unified_ckpt.fragment import WEIGHT, Capture, Catalog, Fragment, Key, Role, TensorInfo
+from unified_ckpt.geometry import Shape
+from unified_ckpt.source import Match
 
 __all__ = ["Job", "check_whole"]
 
@@ -33,6 +33,10 @@ class Job(ABC):
     def __init__(self, module: torch.nn.Module, scheduler: Any) -> None:
         self.module = module
         self.scheduler = _without_accelerate(scheduler)
+        # The stepped parameters that are not in the model, under the names that they were given.
+        self._unnamed: dict[str, torch.Tensor] = {}
+        # The modules that will change the shapes of their own tensors in a load, and those shapes.
+        self._resizes: list[tuple[torch.nn.Module, dict[str, Shape]]] = []
 
     @abstractmethod
     def layout(self) -> dict[str, str]: ...
@@ -40,9 +44,10 @@ class Job(ABC):
     @abstractmethod
     def process_groups(self) -> list[dist.ProcessGroup]: ...
 
+    @property
     @abstractmethod
-    def param_groups(self) -> list[dict[str, Any]] | None:
-        """None if the job has no optimizer."""
+    def optimizer(self) -> Any:
+        """The optimizer that the user made, without Accelerate's or DeepSpeed's wrapper. None if there is none."""
 
     @abstractmethod
     def find_flat_params(self) -> list[FlatParameter]: ...
@@ -99,26 +104,16 @@ class Job(ABC):
         def hook(*_: Any) -> None:
             wait()
 
-        optimizers = {id(flat_param.optimizer): flat_param.optimizer for flat_param in self.flat_params}
-        return [optimizer.register_step_pre_hook(hook) for optimizer in optimizers.values()]
+        return self.live_optimizer().before_each_step(hook) if self.optimizer is not None else []
 
     def steps_alone_change_state(self) -> bool:
-        # Others may not: Muon can update in the backward pass, and schedule-free optimizers do in `eval()`.
-        known = all(
-            type(flat_param.optimizer).__module__.startswith(("torch.optim.", "deepspeed.ops."))
-            for flat_param in self.flat_params
-        )
-        # A step that is replayed from a CUDA graph runs no hook, so nothing could make it wait.
-        graphed = any(
-            group.get("capturable") for flat_param in self.flat_params for group in flat_param.optimizer.param_groups
-        )
-        return known and not graphed and all(type(flat_param) is FlatParameter for flat_param in self.flat_params)
+        return self.optimizer is None or self.live_optimizer().changes_only_in_step()
 
     def check_between_steps(self) -> None:
         check_whole(self.module)
 
     def begin_save(self) -> None:  # noqa: B027
-        """As `Adapter.begin_save`."""
+        """Most jobs' stock save has no effects on them."""
 
     @property
     def device(self) -> torch.device:
@@ -152,10 +147,25 @@ class Job(ABC):
 
     @cached_property
     def flat_params(self) -> list[FlatParameter]:
-        flat_params = self.find_flat_params()
-        for optimizer in {id(flat_param.optimizer): flat_param.optimizer for flat_param in flat_params}.values():
-            kinds.refuse_wrapper(optimizer)
-        return flat_params
+        return self.find_flat_params()
+
+    @cached_property
+    def module_states(self) -> modules.ModuleStates:
+        return modules.ModuleStates(self.module, lambda path: self.whole_name(plain_name(path)))
+
+    def forget_tensors(self) -> None:
+        """Call it after changing the model's tensors or the optimizer's groups."""
+        for cached in ("named", "cuts", "flat_params"):
+            vars(self).pop(cached, None)
+
+    def param_groups(self) -> list[dict[str, Any]] | None:
+        """None if the job has no optimizer."""
+        return None if self.optimizer is None else self.optimizer.param_groups
+
+    def live_optimizer(self, planned: Regrouping | None = None) -> LiveOptimizer:
+        """The optimizer as it is, or as it will be after a planned change of its groups."""
+        flat_params = planned.flat_params(self.cut_of) if planned and planned.groups else self.flat_params
+        return LiveOptimizer(self.optimizer, flat_params, self.cuts, self._unnamed)
 
     def cut_of(self, param: torch.Tensor) -> Cut:
         if id(param) not in self.cuts:
@@ -185,8 +195,13 @@ class Job(ABC):
         return catalog
 
     def frozen_names(self) -> list[str]:
-        """What `exclude_frozen_parameters` leaves out."""
-        frozen = [name for name, info in self.describe().weights().items() if info.role == "frozen"]
+        """What `exclude_frozen_parameters` leaves out. That is never a parameter which this run has trained."""
+        trained = set(record_of(self.module).ever_trainable)
+        for flat_param in self.flat_params:
+            if flat_param.state:
+                trained.update(name for param in flat_param.params for name in self.cuts[id(param)].names)
+        weights = self.describe().weights()
+        frozen = [name for name, info in weights.items() if info.role == "frozen" and name not in trained]
         # GPTQ and AWQ layers keep their packed weights, and the scales of those, as buffers.
         quantized = [module for module in self.module.modules() if "qweight" in module._buffers]
         packed = [buffer for module in quantized for buffer in module.buffers(recurse=False) if id(buffer) in self.cuts]
@@ -200,10 +215,11 @@ class Job(ABC):
         catalog.omitted = {name for name in omit if catalog.tensors.pop(Key(name), None)}
         capture = Capture(catalog, list(self.weight_fragments(catalog.weights())))
         capture.plan_cache = record_of(self.module).plan_cache
-        capture.states = {sections.EXTRA + name: module.get_extra_state() for name, module in self.with_extra_state()}
+        capture.states = self.module_states.capture()
         capture.states |= self.small_state() | rng.capture(self.device, self.accelerators()[1:])
-        if optimizer and self.param_groups() is not None:
-            capture_optimizer(self.flat_params, self.cuts, capture)
+        if optimizer and self.optimizer is not None:
+            capture_optimizer(self.live_optimizer(), capture)
+            capture.states[sections.SETUP] = regrouping.as_section(record_of(self.module), self.note_setup())
             self._report_trained_padding()
         if optimizer and self.scheduler is not None:
             examples = self.group_examples()
@@ -214,14 +230,12 @@ class Job(ABC):
         return capture
 
     def _report_trained_padding(self) -> None:
-        trained = [
-            run.cut.names[0]
-            for flat_param in self.flat_params
-            for run in flat_param.runs
-            if run.cut.padded
-            and "exp_avg" in flat_param.state
-            and any(map(torch.any, run.padding(flat_param.state["exp_avg"])))
-        ]
+        trained = []
+        for flat_param in self.flat_params:
+            padded = [run for run in flat_param.runs if run.cut.padded]
+            moment: Any = flat_param.state.get("exp_avg") if padded else None
+            if flat_param.is_shaped_like("exp_avg", moment):
+                trained += [run.cut.names[0] for run in padded if any(map(torch.any, run.padding(moment)))]
         if trained:
             log.warning(
                 f"The padding of {some(trained)} gets gradients, so it affects the loss. It is not saved, and a "
@@ -235,13 +249,55 @@ class Job(ABC):
 
     def check_optimizer(self, gathered: bool) -> None:
         """Refuse now what would otherwise show only once the optimizer has state."""
-        for flat_param in self.flat_params:
-            kind = kinds.kind_of(flat_param.optimizer)
-            sharded = type(flat_param.master.data) is not torch.Tensor
-            if kind.startswith("torchao.") or (is_opaque(kind) and sharded):
-                raise UnsupportedError(f"{kind} keeps state in tensor subclasses that cannot be stored.")
-            if gathered and is_opaque(kind) and [cut_name(flat_param)] != names_of(flat_param, self.cuts):
-                raise UnsupportedError(f"{kind} keeps state for each shard, so gather_optimizer has no whole to write.")
+        if gathered and self.optimizer is not None:
+            refuse_gather(self.live_optimizer())
+
+    def note_setup(self) -> Setup:
+        """What trains now, which the model's record then remembers."""
+        live = self.live_optimizer()
+        trainable = {id(tensor): tensor for _, tensor in self.named if tensor.requires_grad}
+        setup = Setup(
+            groups=[live.names_in(group) for group in self.optimizer.param_groups],
+            trainable=[name for key in trainable for name in self.cuts[key].names],
+            resting=[name for each in live.flat_params if each.resting for name in live.names_of(each)],
+        )
+        regrouping.note(record_of(self.module), setup, has_stepped=any(each.state for each in live.flat_params))
+        return setup
+
+    def plan_regrouping(self, live: Setup, wanted: Setup) -> Regrouping | None:
+        """None if this job cannot take that setup."""
+        tensors = [tensor for _, tensor in self.named] + list(self._unnamed.values())
+        params = {name: tensor for tensor in tensors for name in self.cuts[id(tensor)].names}
+        if not params.keys() >= {*wanted.trainable, *wanted.resting}.union(*wanted.groups):
+            return None
+        if not self.live_optimizer().can_regroup():
+            if not live.has_groups_of(wanted):
+                return None
+            wanted = Setup(live.groups, wanted.trainable)
+        return Regrouping(self.optimizer, live, wanted, params)
+
+    def expect(self, saved: Catalog) -> None:
+        stored = saved.weights()
+        reshaped = {
+            id(tensor): (name, stored[name].shape)
+            for name, tensor in self.named
+            if name in stored and stored[name].shape != tensor.shape and self.cuts[id(tensor)].is_whole(tensor.shape)
+        }
+        for module in self.module.modules() if reshaped else ():
+            own = {
+                key: tensor for key, tensor in (module._parameters | module._buffers).items() if id(tensor) in reshaped
+            }
+            shapes = {key: reshaped[id(tensor)][1] for key, tensor in own.items()}
+            if shapes and modules.would_resize(module, shapes):
+                self._resizes.append((module, shapes))
+                self.cuts.update({id(tensor): Cut.whole(*reshaped[id(tensor)]) for tensor in own.values()})
+
+    def resize_as_expected(self) -> bool:
+        """Let the modules that `expect` found resize their tensors. Returns whether there were any."""
+        for module, shapes in self._resizes:
+            modules.resize(module, shapes)
+            self.forget_tensors()
+        return bool(self._resizes)
 
     def plan_restore(self, match: Match) -> JobRestore:
         return JobRestore(self, match)
@@ -253,7 +309,7 @@ class Job(ABC):
     def _weight_runs(self, names: Collection[str]) -> Iterator[tuple[Run, torch.Tensor]]:
         done: set[int] = set()
         for flat_param in self.flat_params:
-            if flat_param.master is not flat_param.params[0]:
+            if flat_param.has_master:
                 done.update(map(id, flat_param.params))
                 yield from (
                     (run, flat_param.master) for run in flat_param.runs if any(name in names for name in run.cut.names)
@@ -265,21 +321,14 @@ class Job(ABC):
                 _check_storable(name, data)
                 yield run, data
 
-    def with_extra_state(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        for name, module in self.module.named_modules():
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-                yield self.whole_name(plain_name(name)), module
-
     def padded_shapes(self) -> dict[str, tuple[int, ...]]:
         return {part.name: part.shape for cut in self.cuts.values() if cut.padded for part in cut.blocks}
 
     def group_names(self) -> list[list[str]]:
-        groups: dict[int, list[str]] = {}
-        for flat_param in self.flat_params:
-            groups.setdefault(id(flat_param.group), []).extend(names_of(flat_param, self.cuts))
-        return list(groups.values())
+        return list(self.live_optimizer().members.values())
 
     def group_examples(self) -> list[str | None]:
+        """The name of one parameter of each group, or None for an empty group."""
         examples = {
             id(flat_param.group): self.cuts[id(flat_param.params[0])].names[0]
             for flat_param in reversed(self.flat_params)
@@ -300,59 +349,3 @@ def _check_storable(name: str, tensor: torch.Tensor) -> None:
     if quantized or type(data) is not torch.Tensor or data.layout != torch.strided or data.is_meta:
         what = "quantized" if quantized else f"a {data.layout} {type(data).__name__} on {data.device}"
         raise UnsupportedError(f"Cannot store {name}: it is {what}. If it is frozen, pass exclude_frozen_parameters.")
-
-
-class JobRestore:
-    """A `Restore`."""
-
-    def __init__(self, job: Job, match: Match) -> None:
-        self.job, self.match = job, match
-        request, states = match.request, match.states
-        self.problems: list[str] = []
-        misfits = [
-            f"{name or 'the model'}: its extra state is not in the checkpoint"
-            for name, _ in job.with_extra_state()
-            if sections.EXTRA + name not in states
-        ]
-        self._saved = OptimizerInfo(**states[sections.OPTIMIZER]) if sections.OPTIMIZER in states else None
-        self._optimizer = None
-        if request.optimizer and job.param_groups() is not None:
-            if self._saved is None:
-                advice = advise(request.spelling.without_optimizer, "To start the optimizer afresh, {}.")
-                self.problems.append(f"It holds no optimizer state.{advice}")
-            else:
-                self._optimizer = OptimizerRestore(job.flat_params, job.cuts, self._saved, match)
-                self.problems += self._optimizer.problems
-                misfits += self._optimizer.misfits
-        # A fresh optimizer may as well have a fresh schedule, where none was saved.
-        self._schedule = (
-            request.scheduler and job.scheduler is not None and (request.optimizer or sections.SCHEDULER in states)
-        )
-        if self._schedule and (misfit := schedule.misfit(job.scheduler, states.get(sections.SCHEDULER))):
-            misfits.append(misfit)
-            self._schedule = False
-        self.problems += misfits if request.strict else []
-        self.warnings = [] if request.strict else misfits
-
-    def begin(self) -> list[Fragment]:
-        job, names = self.job, self.match.names
-        job.begin_load()
-        fragments = [replace(f, key=Key(names[f.key.name])) for f in job.weight_fragments(names)]
-        job.mark_half_loaded()
-        job.zero_padding(names)
-        return fragments + (self._optimizer.begin() if self._optimizer else [])
-
-    def finish(self) -> None:
-        job, match = self.job, self.match
-        if self._optimizer:
-            self._optimizer.finish()
-        job.finish_load(match)
-        for name, module in job.with_extra_state():
-            if sections.EXTRA + name in match.states:
-                module.set_extra_state(match.states[sections.EXTRA + name])
-        if self._schedule:
-            examples = [name and match.names.get(name) for name in job.group_examples()]
-            group_of = self._saved.group_of() if self._saved else {}
-            schedule.restore(job.scheduler, match.states, examples, group_of)
-        if match.request.rng:
-            job.restore_rng(match)

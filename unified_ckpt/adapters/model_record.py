@@ -19,6 +19,11 @@ class ModelRecord:
     half_loaded: list[Any] | None = None
     # As `Capture.plan_cache`.
     plan_cache: dict[str, Any] = field(default_factory=dict)
+    # A digest of each `Setup` that the job was seen in, and whether it was first seen before its first step.
+    setups: set[str] = field(default_factory=set)
+    seen_from_start: bool = False
+    # The parameters that needed gradients in any of those.
+    ever_trainable: set[str] = field(default_factory=set)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or pickle of the model starts afresh, and opens where this package is not installed.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +13,14 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from unified_ckpt.adapters import dtensors, process_groups, splits
+from unified_ckpt.adapters import dtensors, process_groups, scalers, splits
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.model_record import check_whole
-from unified_ckpt.adapters.optimizer_kinds import refuse_wrapper
-from unified_ckpt.adapters.sharding import Cut, FlatParameter, Run
-from unified_ckpt.conventions import sections
-from unified_ckpt.conventions.wrappers import COMPILED
+from unified_ckpt.adapters.optimizers import nested
+from unified_ckpt.adapters.sharding import Cut, FlatParameter
+from unified_ckpt.conventions.wrappers import COMPILED, plain_name
 from unified_ckpt.errors import OptionError, UnsupportedError
+from unified_ckpt.fragment import Catalog
 from unified_ckpt.source import Match
 
 FSDP1_REFUSAL = (
@@ -38,15 +39,9 @@ def unwrap(model: torch.nn.Module) -> torch.nn.Module:
             return model
 
 
-def scaler_state(scaler: Any) -> dict[str, Any]:
-    """A torch GradScaler's numbers, under the names that all backends share."""
-    state = scaler.state_dict() if scaler is not None else {}
-    return {sections.LOSS_SCALE: sections.loss_scale_of_torch(state)} if state else {}
-
-
-def load_scaler_state(scaler: Any, saved: dict[str, Any] | None) -> None:
-    if saved and scaler is not None and scaler.is_enabled():
-        scaler.load_state_dict(scaler.state_dict() | sections.loss_scale_for_torch(saved))
+def _is_optimizer(thing: object) -> bool:
+    """Some wrappers, such as schedule-free's, do not derive from torch's class."""
+    return all(hasattr(thing, name) for name in ("param_groups", "step", "state_dict", "load_state_dict"))
 
 
 class TorchJob(Job):
@@ -54,15 +49,17 @@ class TorchJob(Job):
         super().__init__(unwrap(model), scheduler)
         while type(optimizer).__module__.startswith("accelerate."):
             optimizer = optimizer.optimizer
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        if optimizer is not None and not _is_optimizer(optimizer):
             raise OptionError(f"Expected a torch optimizer, got a {type(optimizer).__name__}.")
-        if optimizer is not None:
-            refuse_wrapper(optimizer)
-        self.optimizer: Any = optimizer
+        self._optimizer = optimizer
         self.scaler = scaler
         self._wrapped = model
         self._sharded = False
-        for module in self.module.modules():
+        # The paths of the children that DDP wraps, as in a container of several models.
+        self._in_ddp: list[str] = []
+        for path, module in self.module.named_modules(remove_duplicate=False):
+            if isinstance(module, DistributedDataParallel | DataParallel):
+                self._in_ddp.append(plain_name(path))
             if isinstance(module, FullyShardedDataParallel):
                 raise UnsupportedError(FSDP1_REFUSAL)
             if isinstance(module, FSDPModule):
@@ -92,15 +89,50 @@ class TorchJob(Job):
         tensors = (tensor for _, tensor in self.named)
         return process_groups.of_model(self._wrapped, tensors, hand_split=self._split_group is not None)
 
-    def param_groups(self) -> list[dict[str, Any]] | None:
-        return None if self.optimizer is None else self.optimizer.param_groups
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
 
     def find_flat_params(self) -> list[FlatParameter]:
-        return [
-            FlatParameter(param, self.optimizer, group, [param], [Run.whole(self.cut_of(param))])
-            for group in self.param_groups() or []
-            for param in group["params"]
-        ]
+        if self.optimizer is None:
+            return []
+        stepped = list(nested.stepped_parameters(self.optimizer))
+        self._name_the_rest([each.param for each in stepped])
+        found = []
+        for param, optimizer, group, here in stepped:
+            flat_param = FlatParameter.of(param, self.cut_of(param), optimizer, group)
+            found.append(flat_param if here else replace(flat_param, runs=[]))
+        # Where layers take turns, those that have left the groups may keep their state.
+        listed = {id(each.param) for each in stepped}
+        no_group: dict[str, Any] = {}
+        for param, state in getattr(self.optimizer, "state", {}).items():
+            if state and id(param) in self.cuts and id(param) not in listed:
+                found.append(FlatParameter.of(param, self.cut_of(param), self.optimizer, no_group))
+        return found
+
+    def _name_the_rest(self, params: list[torch.Tensor]) -> None:
+        """Name the stepped parameters that are not in the model, such as a loss's temperature, by their order."""
+        rest = [param for param in params if id(param) not in self.cuts]
+        # FSDP2 replaces all parameters, so this optimizer was built too early. `cut_of` says so.
+        if self._sharded and len(rest) == len(params):
+            return
+        for number, param in enumerate(rest):
+            name = f"<parameter {number} outside the model>"
+            self._unnamed[name], self.cuts[id(param)] = param, self.cut(name, param)
+
+    def whole_name(self, name: str) -> str:
+        # The innermost first, since its path has the outer wrappers in it.
+        for path in reversed(self._in_ddp):
+            if f"{name}.".startswith(f"{path}.module."):
+                name = path + name.removeprefix(f"{path}.module")
+        return name
+
+    def describe(self) -> Catalog:
+        catalog = super().describe()
+        if self._in_ddp:
+            given = map(plain_name, self.module.state_dict())
+            catalog.former_names = {self.whole_name(name): name for name in given if self.whole_name(name) != name}
+        return catalog
 
     def cut(self, name: str, tensor: torch.Tensor) -> Cut:
         if hasattr(tensor, "_st_info"):
@@ -136,7 +168,7 @@ class TorchJob(Job):
         return self._peers[0]
 
     def small_state(self) -> dict[str, Any]:
-        return scaler_state(self.scaler)
+        return scalers.capture(self.scaler)
 
     def block_steps(self) -> list[Any]:
         module = weakref.ref(self.module)
@@ -145,11 +177,11 @@ class TorchJob(Job):
             if (alive := module()) is not None:
                 check_whole(alive)
 
-        return [] if self.optimizer is None else [self.optimizer.register_step_pre_hook(check)]
+        return [] if self.optimizer is None else self.live_optimizer().before_each_step(check)
 
     def begin_load(self) -> None:
         self.module.zero_grad()
 
     def finish_load(self, match: Match) -> None:
         if match.request.optimizer:
-            load_scaler_state(self.scaler, match.states.get(sections.LOSS_SCALE))
+            scalers.restore(self.scaler, match.states)

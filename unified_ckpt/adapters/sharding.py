@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
+import xxhash
 from torch.distributed.tensor import DTensor
 
 from unified_ckpt.conventions.optimizers import is_scratch
@@ -74,6 +75,10 @@ class Cut(NamedTuple):
             box = Box(tuple(span.start for span, _ in corner), size)
             parts.append(Block(name, tuple(whole), box, Box(tuple(at for _, at in corner), size)))
         return cls(tuple(sum(map(len, ranges)) for ranges in held), tuple(parts))
+
+    def is_whole(self, shape: Sequence[int]) -> bool:
+        """Whether it is all of one whole tensor of that shape."""
+        return bool(self.blocks) and self == Cut.whole(self.blocks[0].name, shape)
 
     @property
     def numel(self) -> int:
@@ -146,16 +151,60 @@ class FlatParameter:
     """One tensor that an optimizer steps: a parameter, its master, or a flat shard of many masters."""
 
     master: torch.Tensor
-    optimizer: torch.optim.Optimizer
+    # The optimizer that holds the tensor's state, and the parameter group that holds its settings.
+    optimizer: Any
     group: dict[str, Any]
     # All parameters that share the tensor's step and settings, in their original order, held here or not.
     params: list[torch.Tensor]
+    # Where this rank's pieces of those lie in the tensor.
     runs: list[Run]
+    # The slots of state that are arranged otherwise.
     state_layouts: dict[str, StateLayout] = field(default_factory=dict)
+    # Whether the group lists the tensor between steps. ZeRO-3's do not.
+    listed: bool = True
+
+    @classmethod
+    def of(cls, param: torch.Tensor, cut: Cut, optimizer: Any, group: dict[str, Any]) -> FlatParameter:
+        """A parameter that is stepped itself."""
+        return cls(param, optimizer, group, [param], [Run.whole(cut)])
+
+    @property
+    def has_master(self) -> bool:
+        return self.master is not self.params[0]
+
+    @property
+    def stepped_elsewhere(self) -> bool:
+        """Whether another rank holds all its state, as under ZeroRedundancyOptimizer."""
+        return not self.runs and not self.has_master
+
+    @property
+    def resting(self) -> bool:
+        """Whether it is in no group now, and the optimizer only keeps its state."""
+        return "params" not in self.group
+
+    def cut_name(self) -> str:
+        """Equal in two jobs only if this tensor holds the same elements in the same places."""
+        if len(self.runs) == 1:
+            run = self.runs[0]
+            if run.cut.is_whole(self.master.shape) and (run.start, run.stop) == (0, run.cut.numel):
+                return run.cut.names[0]
+        # Checkpoints hold these digests, so the text must never change.
+        places = [(run.cut, run.start, run.stop, run.offset) for run in self.runs]
+        return "cut-" + xxhash.xxh3_64_hexdigest(repr((tuple(self.master.shape), places)).encode())
+
+    def is_shaped_like(self, slot: str, value: Any) -> TypeGuard[torch.Tensor]:
+        """Whether a value of state is a dense tensor with an element for each of those that the slot stands for."""
+        if isinstance(self.master, DTensor):
+            if not (isinstance(value, DTensor) and value.placements == self.master.placements):
+                return False
+        elif isinstance(value, DTensor) or not isinstance(value, torch.Tensor):
+            return False
+        shape = (self.state_layouts[slot].numel,) if slot in self.state_layouts else self.master.shape
+        return value.shape == shape and value.layout == torch.strided and type(local(value)) is torch.Tensor
 
     @property
     def state(self) -> dict[str, Any]:
-        state = self.optimizer.state.get(self.master, {})
+        state = getattr(self.optimizer, "state", {}).get(self.master, {})
         return {slot: value for slot, value in state.items() if not is_scratch(slot)}
 
     def set_state(self, state: dict[str, Any]) -> None:

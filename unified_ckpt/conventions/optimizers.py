@@ -13,6 +13,10 @@ from typing import Any
 LOCAL_SETTINGS = frozenset(["params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable"])
 # Settings that torch's schedulers add to a group.
 SCHEDULE_SETTINGS = ("initial_lr", "max_lr", "min_lr")
+# Settings that schedules move from step to step.
+SCHEDULED = ("lr", "betas", "momentum")
+# State of torch's optimizers that is one number, whatever the parameter's shape.
+SCALAR_SLOTS = frozenset(["step", "mu_product", "eta", "mu"])
 
 # By family. Where the files do not say which class wrote them, their state is all there is to go by.
 NEEDED_STATE = {

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from unified_ckpt.fragment import OWNED
+
 OPTIMIZER = "optimizer"  # the fields of an `OptimizerInfo`
+OPTIMIZER_HINTS = "optimizer/hints"  # the fields of `Hints`
+SETUP = "optimizer/setup"  # how the run has changed its groups and its frozen layers
+GRAD_SCALER = "grad_scaler"  # the state dict of torch's scaler
 SCHEDULER = "scheduler"
 LOSS_SCALE = "loss_scale"
 ENGINE = "engine"  # a DeepSpeed engine's counters
@@ -16,6 +21,13 @@ NOTES = "notes"  # what an importer said of the files that the checkpoint was co
 REPLICAS = "replicas"  # the parameters whose copies differed among the ranks, and by how much
 RNG = "rng/"  # a prefix: one section for each generator
 EXTRA = "extra/"  # a prefix: one section for each module that has `get_extra_state`
+
+# A reader must not pass over these, so they need version 2 of the format.
+OWNED_OPTIMIZER = OWNED + "optimizer"  # the fields of `OwnedState`
+RANK_OPTIMIZER = OWNED + "optimizer/rank"  # a rank's own `OptimizerInfo`, where the ranks' differ
+OWNED_PACKED = OWNED + "optimizer/packed"  # only says that the optimizer's section holds packed state
+OWNED_SCALER = OWNED + "scaler"  # the state dict of a scaler that has its own
+OWNED_MODULE = OWNED + "module/"  # a prefix: what a module adds to its state dict
 
 # Fields of DeepSpeed's dynamic loss scaler: what changes in a run, and what comes from the config.
 SCALER_PROGRESS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")

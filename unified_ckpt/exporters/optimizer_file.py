@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from unified_ckpt.conventions import packed
 from unified_ckpt.errors import MismatchError, OptionError, UnsupportedError, some
 from unified_ckpt.exporters.outputs import Output, TensorGroup, safetensors_output
 from unified_ckpt.format.torch_file import Streamed, TorchFile
-from unified_ckpt.fragment import MOMENT, OPAQUE, Catalog, Key, OptimizerInfo
+from unified_ckpt.fragment import MOMENT, OPAQUE, PACKED, Catalog, Key, OptimizerInfo
 
 OPTIMIZER_FILE = "optimizer.pt"
 Keys = Literal["name", "index"]
@@ -25,9 +26,11 @@ def state_by_name(catalog: Catalog, optimizer: OptimizerInfo) -> dict[str, dict[
     state = {}
     for group in optimizer.groups:
         for name in group["params"]:
-            values = optimizer.scalars.get(name, {}) | optimizer.opaque_values.get(name, {})
+            values = optimizer.scalars.get(name, {}) | packed.as_data(optimizer.opaque_values.get(name, {}))
+            values = {slot: value for slot, value in values.items() if value is not None}
             values |= {slot: Key(name, MOMENT + slot) for slot in moments.get(name, [])}
-            values |= {slot: Key(name, OPAQUE + slot) for slot in opaque.get(name, [])}
+            stored = {slot: Key(name, OPAQUE + slot) for slot in opaque.get(name, [])}
+            values |= {slot: key for slot, key in stored.items() if not key.slot.startswith(PACKED)}
             if values and "step" in group:
                 values.setdefault("step", group["step"])
             if values:
@@ -74,6 +77,10 @@ def optimizer_output(
 def _state_value(catalog: Catalog, slot: str, value: Any) -> Any:
     if isinstance(value, Key):
         return Streamed(catalog.tensors[value].shape, catalog.tensors[value].dtype, value)
+    if type(value) is dict:
+        return {name: _state_value(catalog, "", item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_state_value(catalog, "", item) for item in value)
     # torch's optimizers increment `step` in place, so each parameter gets a tensor of its own.
     if slot == "step":
         dtype = torch.float32 if value < _EXACT_IN_FLOAT32 else torch.float64

@@ -33,7 +33,9 @@ class Loaded:
 class Fit:
     """A model's names held against a checkpoint's."""
 
+    # The stored name of each live tensor that fits.
     names: dict[str, str] = field(default_factory=dict)
+    # A line for each tensor with another shape, and for each that does not fit in another way.
     reshaped: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -88,6 +90,11 @@ class PreparedLoad:
                 casts.append((fragment.working, fragment.data))
         if self.same_cuts and sections.REPLICAS in self.match.states:
             wanted = replicas.redirected(comm.rank, wanted, source.catalog.tensors)
+        if self.match.same_ranks and not self.same_cuts and sections.REPLICAS in self.match.states:
+            # Here a rank holds other parts than it did, so all must read the same copy of a parameter.
+            tensors = source.catalog.tensors
+            reshard.fill(comm, source, [each for each in wanted if replicas.is_compared(each.key, tensors)], None)
+            wanted = [each for each in wanted if not replicas.is_compared(each.key, tensors)]
         reshard.fill(comm, source, wanted, comm.rank if self.match.same_ranks else None)
         for copy, master in casts:
             cast_into(copy, master)
@@ -103,6 +110,7 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
     with comm.operation("load"), torch.no_grad():
         comm.bind(adapter.device, adapter.process_groups())
         source.meet(adapter, request)
+        adapter.expect(source.catalog)
         live, saved = merge_catalogs(comm, adapter.describe(), to_store=False), source.catalog
         same_ranks = (live.world_size, live.grid) == (saved.world_size, saved.grid)
         same_cuts = same_ranks and live.layout == saved.layout
@@ -110,7 +118,7 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
         states = source.states(comm.rank if same_ranks else None)
         match = Match(source, request, states, fit.names, same_ranks)
         restore = adapter.plan_restore(match)
-        fatal, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), same_cuts, request.strict)
+        fatal, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), same_cuts, request)
         left = _refuse_misfits(source, fit, fatal + comm.union(restore.problems), request)
 
         found = left + fit.warnings + drifted
@@ -131,6 +139,8 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
     other_names: dict[str, list[str]] = {}
     for alias, name in live.aliases.items():
         other_names.setdefault(name, []).append(alias)
+    for name, former in live.former_names.items():
+        other_names.setdefault(live.aliases.get(name, name), []).append(former)
     rounded, left_out = [], []
     for name, info in live.weights().items():
         known_as = [saved.aliases.get(n, n) for n in (name, *other_names.get(name, []))]
@@ -146,11 +156,11 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
         shape, dtype = stored[found][:2]
         if shape != info.shape:
             fit.reshaped.append(f"{name}: saved {shape}, model has {info.shape}")
-        elif dtype != info.dtype and not (dtype.is_floating_point and info.dtype.is_floating_point):
+        elif dtype != info.dtype and not (_can_cast(dtype) and _can_cast(info.dtype)):
             fit.problems.append(f"{name}: saved as {dtype}, model has {info.dtype}")
         else:
             fit.names[name] = found
-            if info.role == "parameter" and torch.promote_types(dtype, info.dtype) != info.dtype:
+            if info.role == "parameter" and dtype != info.dtype and not _holds(info.dtype, dtype):
                 rounded.append(name)
     for name in stored:
         if name not in used:
@@ -161,6 +171,16 @@ def fit_weights(live: Catalog, saved: Catalog) -> Fit:
     if left_out:
         log.info("The frozen weights %s were not saved, and keep the model's values.", some(left_out))
     return fit
+
+
+def _can_cast(dtype: torch.dtype) -> bool:
+    """An element of a float4 tensor is two values, and torch converts it to nothing."""
+    return dtype.is_floating_point and "float4" not in str(dtype)
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether one floating-point dtype has all the values of another."""
+    return torch.finfo(wide).eps <= torch.finfo(narrow).eps and torch.finfo(wide).max >= torch.finfo(narrow).max
 
 
 def _refuse_misfits(source: Source, fit: Fit, fatal: list[str], request: Request) -> list[str]:
@@ -180,6 +200,12 @@ def _refuse_misfits(source: Source, fit: Fit, fatal: list[str], request: Request
 
 
 def _first_copies(source: Source) -> list[str]:
-    # Each rank gets a fresh random stream rather than the first rank's, so those need no warning.
-    names = sorted(key.name for key in source.varies if not (key.slot == STATE and key.name.startswith(sections.RNG)))
+    """The warning about buffers and small state that differed by rank."""
+    # Each rank gets a fresh random stream, and parameters and optimizer state have messages of their own.
+    apart = (sections.RNG, sections.OPTIMIZER, sections.OWNED_OPTIMIZER)
+    names = sorted(
+        key.name
+        for key in source.varies
+        if source.catalog.tensors[key].role == "buffer" or (key.slot == STATE and not key.name.startswith(apart))
+    )
     return [f"{some(names)} differed among the ranks that saved. All ranks get the first rank's."] if names else []

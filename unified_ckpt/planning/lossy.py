@@ -70,7 +70,7 @@ def choose(
         # A rounded second moment could fall under float16's range.
         known = all(k.slot in _KINDS and catalog.tensors[k].dtype in (torch.float32, torch.bfloat16) for k in keys)
         unsure = name not in divides and precision != "bf16" and {Key(name, slot) for slot in _PAIR} <= set(keys)
-        if known and not unsure and optimizers.tolerates_rounding(optimizer.kind):
+        if known and not unsure and name not in catalog.by_rank and optimizers.tolerates_rounding(optimizer.kind):
             chosen |= _encodings(catalog, keys, precision, divides.get(name, False))
         else:
             unknown.append(name)

@@ -1,9 +1,8 @@
-"""The ranks agree on who speaks for each part of the job's state."""
+"""The ranks agree on who writes each part of the job's state."""
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,122 +15,154 @@ from unified_ckpt.conventions import sections
 from unified_ckpt.format import small_state
 from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
 from unified_ckpt.format.safetensors import Stager, as_bytes, from_bytes
-from unified_ckpt.fragment import STATE, WORKING, Capture, Catalog, Fragment, Key, OptimizerInfo, TensorInfo
+from unified_ckpt.fragment import (
+    RANK,
+    STATE,
+    WEIGHT,
+    WORKING,
+    Capture,
+    Catalog,
+    Fragment,
+    Key,
+    OptimizerInfo,
+    TensorInfo,
+)
 from unified_ckpt.geometry import Box, slabs
-from unified_ckpt.planning import replicas
-from unified_ckpt.planning.catalogs import is_personal, merge_catalogs, merge_optimizers
+from unified_ckpt.planning import optimizers, replicas
+from unified_ckpt.planning.cache import reused
+from unified_ckpt.planning.catalogs import is_personal, merge_catalogs
 
-_COMPARED_AT_ONCE = 1 << 18  # elements; on a CPU the cast copy then stays in the cache
+# In elements. On a CPU the cast copy then stays in the cache, and on a device each comparison costs a wait.
+_COMPARED_ON_HOST = 1 << 18
+_COMPARED_ON_DEVICE = 1 << 22
 
 
 @dataclass
 class SavePlan:
     """The whole job's tensors and layouts, and this rank's part in them."""
 
+    # All ranks' tensors, sections of small state included.
     catalog: Catalog
+    # All ranks' optimizers as one, or None if none is saved.
     optimizer: OptimizerInfo | None
+    # The distinct ways in which tensors are cut among their writers, and each tensor's place in that list.
     layouts: list[Layout]
     layout_numbers: dict[Key, int]
+    # What this rank could write. The layouts say which of it it does.
     held: dict[Key, list[Fragment]]
-    # This rank's copies that differ from the first holder's, and the keys for which any rank's do.
+    # This rank's whole copies that differ from the first holder's, and the keys for which any rank's do.
     own: list[Fragment]
     varies: set[Key]
-    # The parameters whose replicas differ, and by how much.
+    # In a model-parallel job: the weights whose replicas differ, and by how much.
     gaps: dict[str, float] = field(default_factory=dict)
 
     def layout(self, key: Key) -> Layout:
         return self.layouts[self.layout_numbers[key]]
 
     def view(self, key: Key, box: Box) -> torch.Tensor:
-        return next(f.view(box) for f in self.held[key] if f.box == box or f.box.overlap(box) == box)
+        """The live memory of a box that this rank holds."""
+        return next(held.view(box) for held in self.held[key] if held.box == box or held.box.overlap(box) == box)
 
 
 def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
-    optimizer = merge_optimizers(comm, capture.optimizer)
-    states = dict(capture.states)
+    """All ranks call. The capture is left as it is."""
+    mine = replace(capture.catalog, tensors=dict(capture.catalog.tensors))
+    capture = replace(capture, catalog=mine, fragments=list(capture.fragments), states=dict(capture.states))
+    optimizer = optimizers.merge(comm, capture)
     if optimizer and comm.rank == 0:
-        states[sections.OPTIMIZER] = vars(optimizer)
-    if gaps := replicas.gaps(comm, capture.catalog, capture.fragments):
-        comm.warn(replicas.report(gaps))
-        states[sections.REPLICAS] = gaps
-    tensors, fragments = dict(capture.catalog.tensors), list(capture.fragments)
-    if sections.CLIENT_STATE in states:
-        states[sections.CLIENT_STATE] = small_state.simplified(states[sections.CLIENT_STATE], sections.CLIENT_STATE)
-    for name, encoded in small_state.encode_sections(states).items():
-        data = from_bytes(bytearray(encoded), torch.uint8)
-        tensors[Key(name, STATE)] = TensorInfo(tuple(data.shape), data.dtype)
-        fragments.append(Fragment(Key(name, STATE), Box.whole(data.shape), data))
-    fragments += _edited_copies(comm, tensors, fragments)
-    copies = replicas.own_copies(comm.rank, gaps, fragments)
-    tensors |= {copy.key: TensorInfo(copy.box.size, copy.data.dtype) for copy in copies}
-    fragments += copies
-    fragments, own, varies = _first_copies(comm, tensors, fragments)
-    # Sections differ in length among ranks, so only the rank that speaks for one lists it.
-    spoken = {fragment.key for fragment in fragments}
-    tensors = {key: info for key, info in tensors.items() if key.slot != STATE or key in spoken}
-    catalog = merge_catalogs(comm, replace(capture.catalog, tensors=tensors))
+        capture.states[sections.OPTIMIZER] = vars(optimizer)
+    _add_edited_copies(comm, capture)
 
-    last_plan = capture.plan_cache.setdefault("layouts", _LastPlan())
-    layouts, numbers = _layouts(comm, catalog.tensors, fragments, last_plan)
+    gaps = replicas.find_gaps(comm, mine, capture.fragments, capture.plan_cache)
+    by_rank = {key.name for key in gaps}
+    if gaps:
+        comm.warn(f"{replicas.report(replicas.as_section(gaps))} Each rank's is saved.")
+        capture.states[sections.REPLICAS] = replicas.as_section(gaps)
+    copies, compared_whole = replicas.copies_to_store(comm.rank, mine, by_rank, capture.fragments)
+    _add(capture, copies)
+    _add(capture, _section_fragments(capture.states))
+
+    fragments, own, varies = _first_copies(comm, mine.tensors, capture.fragments, compared_whole)
     held: dict[Key, list[Fragment]] = {}
     for fragment in fragments:
         held.setdefault(fragment.key, []).append(fragment)
-    return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, gaps)
+    # Sections differ in length among ranks, so only the rank that writes one lists it.
+    mine.tensors = {key: info for key, info in mine.tensors.items() if key.slot != STATE or key in held}
+    catalog = merge_catalogs(comm, mine)
+    catalog.by_rank = by_rank
+    layouts, numbers = _layouts(comm, catalog.tensors, fragments, capture.plan_cache)
+    weight_gaps = {key.name: gap for key, gap in gaps.items() if key.slot == WEIGHT and catalog.grid}
+    return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, weight_gaps)
 
 
-@dataclass
-class _LastPlan:
-    """Between two saves of a model, as a rule only the lengths of the small state change."""
+def _section_fragments(states: dict[str, Any]) -> list[Fragment]:
+    if (name := sections.CLIENT_STATE) in states:
+        states = states | {name: small_state.simplified(states[name], name)}
+    fragments = []
+    for name, encoded in small_state.encode_sections(states).items():
+        data = from_bytes(bytearray(encoded), torch.uint8)
+        fragments.append(Fragment(Key(name, STATE), Box.whole(data.shape), data))
+    return fragments
 
-    inputs: Any = None
-    # Equal on the ranks that made this plan together.
-    token: str = ""
-    layouts: Sequence[Layout] = ()
-    numbers: Sequence[int] = ()
+
+def _add(capture: Capture, wholes: list[Fragment]) -> None:
+    capture.catalog.tensors |= {whole.key: TensorInfo(whole.box.size, whole.data.dtype) for whole in wholes}
+    capture.fragments += wholes
 
 
 def _layouts(
-    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment], last: _LastPlan
+    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment], cache: dict[str, Any]
 ) -> tuple[list[Layout], dict[Key, int]]:
-    large = {key: info for key, info in tensors.items() if not is_personal(key, tensors)}
-    names, cuts = describe_holdings(((f.key, f.box) for f in fragments if f.key in large), large)
-    inputs = (comm.rank, comm.size, list(large.items()), names, cuts)
-    personal = [tuple(f.key) for f in fragments if f.key not in large]
-    tokens, spoken = zip(*comm.all_gather((last.token if inputs == last.inputs else "", personal)))
-    if not tokens[0] or len(set(tokens)) > 1:
-        all_names, names_of_rank = comm.distinct(names)
-
-        def plan(all_cuts: list[Any]) -> Any:
-            layouts, numbers = plan_layouts(large, all_names, names_of_rank, all_cuts)
-            return secrets.token_hex(8), [layout.columns() for layout in layouts], numbers
-
-        last.token, columns, last.numbers = comm.reduce(cuts, plan)
-        last.inputs, last.layouts = inputs, [Layout.from_columns(**layout) for layout in columns]
-    layouts, numbers = list(last.layouts), dict(zip(large, last.numbers))
+    common = {key: info for key, info in tensors.items() if not is_personal(key, tensors)}
+    holdings = [(fragment.key, fragment.box) for fragment in fragments if fragment.key in common]
+    inputs = (list(common.items()), holdings)
+    planned, planned_numbers = reused(comm, cache, "layouts", inputs, lambda: _plan_common(comm, common, holdings))
+    layouts, numbers = list(planned), dict(zip(common, planned_numbers))
+    # A personal tensor is written whole by the first rank that has it.
+    personal = comm.all_gather([tuple(fragment.key) for fragment in fragments if fragment.key not in common])
     alike: dict[tuple[Any, int], int] = {}
-    for rank, key in ((rank, Key(*key)) for rank, keys in enumerate(spoken) for key in keys):
-        shape = tensors[key].shape
-        if key not in numbers:
-            numbers[key] = alike.setdefault((shape, rank), len(layouts))
+    for rank, keys in enumerate(personal):
+        for key in (Key(*key) for key in keys):
+            shape = tensors[key].shape
+            if key not in numbers:
+                numbers[key] = alike.setdefault((shape, rank), len(layouts))
             if numbers[key] == len(layouts):
                 layouts.append(Layout(shape, [Box.whole(shape)], [rank]))
     return layouts, {key: numbers[key] for key in tensors}
 
 
-def _edited_copies(comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment]) -> list[Fragment]:
+def _plan_common(
+    comm: RankGroup, tensors: dict[Key, TensorInfo], holdings: list[tuple[Key, Box]]
+) -> tuple[list[Layout], list[int]]:
+    names, boxes = describe_holdings(holdings, tensors)
+    all_names, names_of_rank = comm.distinct(names)
+
+    def plan(all_boxes: list[Any]) -> Any:
+        layouts, numbers = plan_layouts(tensors, all_names, names_of_rank, all_boxes)
+        return [layout.columns() for layout in layouts], numbers
+
+    columns, numbers = comm.reduce(boxes, plan)
+    return [Layout.from_columns(**layout) for layout in columns], numbers
+
+
+def _add_edited_copies(comm: RankGroup, capture: Capture) -> None:
     """The training-precision copies that are not their cast masters, since in-place edits never reach a master."""
-    pairs = [(f, f.working) for f in fragments if f.working is not None]
-    edited = set(comm.union(sorted({f.key.name for f, working in pairs if not _is_cast(f.data, working)})))
+    tensors = capture.catalog.tensors
+    pairs = [(master, master.working) for master in capture.fragments if master.working is not None]
+    mine = {master.key.name for master, working in pairs if not _is_cast(master.data, working)}
+    edited = set(comm.union(sorted(mine)))
     for name in sorted(edited):
         if info := tensors.get(Key(name)):
             tensors[Key(name, WORKING)] = TensorInfo(info.shape, info.training_dtype or info.dtype)
-    return [Fragment(Key(f.key.name, WORKING), f.box, working) for f, working in pairs if f.key.name in edited]
+    for master, working in pairs:
+        if master.key.name in edited:
+            capture.fragments.append(Fragment(Key(master.key.name, WORKING), master.box, working))
 
 
 def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
     on_host = master.is_cpu and working.is_cpu
     whole = Box.whole(master.shape)
-    for box in slabs(whole.size, _COMPARED_AT_ONCE if on_host else _COMPARED_AT_ONCE << 4):
+    for box in slabs(whole.size, _COMPARED_ON_HOST if on_host else _COMPARED_ON_DEVICE):
         live = working[box.slices(whole)].contiguous()
         # In two steps, or torch would cast an offloaded master on the CPU.
         cast = master[box.slices(whole)].to(live.device).to(live.dtype).contiguous()
@@ -147,25 +178,28 @@ def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
 
 
 def _first_copies(
-    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment]
+    comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment], also: Collection[Key]
 ) -> tuple[list[Fragment], list[Fragment], set[Key]]:
-    """Let the first holder speak for each whole buffer and section, and find the copies that differ from its."""
-    copies = {
-        f.key: f
-        for f in fragments
-        if (f.key.slot == STATE or tensors[f.key].role == "buffer") and f.box.size == tensors[f.key].shape
-    }
+    """Let the first holder write each whole buffer and section, and the keys in `also`. Compare the others' with its.
+
+    Returns the fragments without those that another rank writes, this rank's copies that differ, and all such keys.
+    """
+    copies = {}
+    for fragment in fragments:
+        key, info = fragment.key, tensors[fragment.key]
+        if (key.slot in (STATE, RANK) or info.role == "buffer" or key in also) and fragment.box.size == info.shape:
+            copies[key] = fragment
     lists, list_of_rank = comm.distinct([tuple(key) for key in copies])
-    speakers: dict[Key, int] = {}
+    writers: dict[Key, int] = {}
     for number, keys in enumerate(lists):
-        speakers = dict.fromkeys((Key(*key) for key in keys), list_of_rank.index(number)) | speakers
+        writers = dict.fromkeys((Key(*key) for key in keys), list_of_rank.index(number)) | writers
     stager = Stager()
-    digests = {tuple(key): _digest(stager, f.data) for key, f in copies.items()} if comm.size > 1 else {}
-    spoken = {key: digest for key, digest in digests.items() if speakers[Key(*key)] == comm.rank}
-    first = comm.reduce(spoken, lambda parts: {key: digest for part in parts for key, digest in part.items()})
+    digests = {tuple(key): _digest(stager, copy.data) for key, copy in copies.items()} if comm.size > 1 else {}
+    written = {key: digest for key, digest in digests.items() if writers[Key(*key)] == comm.rank}
+    first = comm.reduce(written, lambda parts: {key: digest for part in parts for key, digest in part.items()})
     differing = [key for key, digest in digests.items() if digest != first[key]]
     return (
-        [f for f in fragments if speakers.get(f.key, comm.rank) == comm.rank],
+        [fragment for fragment in fragments if writers.get(fragment.key, comm.rank) == comm.rank],
         [copies[Key(*key)] for key in differing],
         {Key(*key) for key in comm.union(differing)},
     )

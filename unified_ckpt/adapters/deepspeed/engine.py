@@ -74,9 +74,9 @@ class EngineJob(Job):
     def step(self) -> int:
         return int(self.engine.global_steps)
 
-    def param_groups(self) -> list[dict[str, Any]] | None:
-        optimizer = self.wrapper.optimizer
-        return None if optimizer is None else optimizer.param_groups
+    @property
+    def optimizer(self) -> Any:
+        return self.wrapper.optimizer
 
     def find_flat_params(self) -> list[FlatParameter]:
         return [flat_param for flat_param in self.wrapper.flat_params(self.cut_of) if flat_param.params]

@@ -8,9 +8,9 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
+from unified_ckpt.adapters import scalers
 from unified_ckpt.adapters.deepspeed import releases
 from unified_ckpt.adapters.model_record import check_whole
-from unified_ckpt.adapters.pytorch import load_scaler_state, scaler_state
 from unified_ckpt.conventions import sections
 from unified_ckpt.source import Match
 
@@ -58,7 +58,7 @@ def capture(engine: Any) -> dict[str, Any]:
         states["rng/tracker"] = tracked
     if scaler := _dynamic_scaler(engine):
         return states | {sections.LOSS_SCALE: sections.loss_scale_of_deepspeed(vars(scaler))}
-    return states | scaler_state(releases.autocast_scaler(engine))
+    return states | scalers.capture(releases.autocast_scaler(engine))
 
 
 def restore(engine: Any, match: Match) -> None:
@@ -66,7 +66,7 @@ def restore(engine: Any, match: Match) -> None:
     engine.loaded_checkpoint_dp_world_size = catalog.world_size
     engine.loaded_checkpoint_mp_world_size = engine.mp_world_size
     if request.optimizer and (saved := match.states.get(sections.LOSS_SCALE)):
-        load_scaler_state(releases.autocast_scaler(engine), saved)
+        scalers.restore(releases.autocast_scaler(engine), match.states)
         if scaler := _dynamic_scaler(engine):
             scaler.cur_scale = saved["scale"]
             scaler.cur_iter, scaler.last_overflow_iter = saved["good_steps"], -1

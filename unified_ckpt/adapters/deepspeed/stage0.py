@@ -44,7 +44,7 @@ class Bare(Wrapper):
     def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         for group in self.optimizer.param_groups:
             for param in group["params"]:
-                yield FlatParameter(param, self.optimizer, group, [param], [Run.whole(cut_of(param))])
+                yield FlatParameter.of(param, cut_of(param), self.optimizer, group)
 
 
 class WithMasters(Wrapper):

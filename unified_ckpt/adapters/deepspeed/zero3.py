@@ -38,6 +38,7 @@ class Stage3(WithMasters):
                 flat_param: FlatParameter = nvme.Swapped(w.optimizer_swapper, master, self.optimizer, group, params)
             else:
                 flat_param = FlatParameter(master, releases.sub_group_optimizer(w, number), group, params, [])
+            flat_param.listed = False
             master, runs, offset = flat_param.master, flat_param.runs, 0
             for param in params:
                 run = shard_run(param, cut_of(param), offset)

@@ -1,0 +1,29 @@
+"""Plans that a model's next save can use again. Between two saves, as a rule, only the small state changes."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from unified_ckpt.comm import RankGroup
+
+T = TypeVar("T")
+
+
+class _Cached(NamedTuple):
+    inputs: Any
+    # Equal on the ranks that made the plan together.
+    token: str
+    plan: Any
+
+
+def reused(comm: RankGroup, cache: dict[str, Any], name: str, inputs: Any, make: Callable[[], T]) -> T:
+    """The plan of that name, which is made anew if any rank's inputs have changed. All ranks call."""
+    inputs = (comm.rank, comm.size, inputs)
+    last: _Cached | None = cache.get(name)
+    token = last.token if last is not None and last.inputs == inputs else None
+    new_token = comm.reduce(token, lambda tokens: None if tokens[0] and len(set(tokens)) == 1 else secrets.token_hex(8))
+    if new_token is not None:
+        cache[name] = _Cached(inputs, new_token, make())
+    return cache[name].plan
