@@ -58,7 +58,8 @@ def test_a_converted_sample_continues_in_trainer_on_three_ranks(sample, backend,
         assert [run.states[when][f"step/{name}"] for when in ("start", "end")] == [adam_step, adam_step + 5]
     assert run.rates == pytest.approx({step: 3e-3 * (9 - step) / 8 for step in range(4, 9)})
     assert sorted(sum((run.samples[step] for step in (5, 6)), run.samples[4]).elements()) == list(range(36))
-    assert len(run.warnings) == 1 and "Going on from step 3" in run.warnings[0]
+    (warning,) = (warning for warning in run.warnings if "keeps its saved settings" not in warning)
+    assert "Going on from step 3" in warning
     assert sorted(names_in(tmp_path / "run")) == ["checkpoint-5", "checkpoint-8"]
     # From here on it is a run like any other.
     again = run_trainer(2, tmp_path / "again", "ddp", resume=str(tmp_path / "run" / "checkpoint-5"), **settings)

@@ -89,7 +89,8 @@ class SettingsPlan:
                 continue
             if isinstance(_plain(saved), int) and isinstance(_plain(mine), int) and key != "weight_decay":
                 continue  # such as a rank or a block size, which the saved state is shaped by
-            if report:
+            # A schedule that is not loaded sets the rate by itself.
+            if report and (key != "lr" or self.scheduler is None or self.request.scheduler):
                 self._changes.setdefault(key, {})[f"{_plain(saved)} (this job has {_plain(mine)})"] = None
             if take_new and key == "lr" and self.scheduler is not None and saved:
                 # The schedule goes on from where it was, at the new height.
