@@ -7,12 +7,13 @@ import json
 import platform
 from dataclasses import asdict, dataclass, field
 
+import torch
 from rich import filesize
 
 from unified_ckpt import __version__
 from unified_ckpt.errors import some
 
-_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "fsspec")
+_LIBRARIES = ("deepspeed", "transformers", "accelerate", "fsspec")
 _HEADINGS = ("Check", "Result", "Speed", "Blocked", "Device memory before", "after")
 
 
@@ -137,4 +138,5 @@ def _cells(check: Check) -> tuple[str, ...]:
 
 def _versions() -> dict[str, str]:
     versions = {"unified_ckpt": __version__, "python": platform.python_version(), "system": platform.platform()}
+    versions["torch"] = torch.__version__  # its package's version may lack the build, such as +cu124
     return versions | {library: importlib.metadata.version(library) for library in _LIBRARIES}
