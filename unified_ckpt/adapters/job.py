@@ -226,7 +226,7 @@ class Job(ABC):
             # Ranks that hold other layers or experts than the first have other groups too.
             apart = "model_parallel" in catalog.layout and dist.get_rank() > 0
             section = schedule.section_of(examples) if apart else sections.SCHEDULER
-            capture.states[section] = schedule.capture(self.scheduler, examples)
+            capture.states |= schedule.capture(self.scheduler, examples, section)
         return capture
 
     def _report_trained_padding(self) -> None:
@@ -348,4 +348,7 @@ def _check_storable(name: str, tensor: torch.Tensor) -> None:
     quantized = any(getattr(tensor, mark, None) is not None for mark in ("quant_state", "SCB", "ds_quant_scale"))
     if quantized or type(data) is not torch.Tensor or data.layout != torch.strided or data.is_meta:
         what = "quantized" if quantized else f"a {data.layout} {type(data).__name__} on {data.device}"
-        raise UnsupportedError(f"Cannot store {name}: it is {what}. If it is frozen, pass exclude_frozen_parameters.")
+        raise UnsupportedError(
+            f"Cannot store {name}: it is {what}. A frozen tensor can be left out: Trainer does so for the base of a "
+            "PEFT model, and other saves when they are given exclude_frozen_parameters=True."
+        )

@@ -26,6 +26,7 @@ EXTRA = "extra/"  # a prefix: one section for each module that has `get_extra_st
 OWNED_OPTIMIZER = OWNED + "optimizer"  # the fields of `OwnedState`
 RANK_OPTIMIZER = OWNED + "optimizer/rank"  # a rank's own `OptimizerInfo`, where the ranks' differ
 OWNED_PACKED = OWNED + "optimizer/packed"  # only says that the optimizer's section holds packed state
+OWNED_SCHEDULER = OWNED + "scheduler"  # only says that the scheduler's section stands for live objects
 OWNED_SCALER = OWNED + "scaler"  # the state dict of a scaler that has its own
 OWNED_MODULE = OWNED + "module/"  # a prefix: what a module adds to its state dict
 
