@@ -22,6 +22,7 @@ RANK = OPAQUE + "rank"  # a tensor in a rank's own state dict
 COPY = "copy"  # one rank's block of a parameter whose replicas differ
 STATE = "state"  # a section of small state, as bytes
 
+CUT = "cut-"  # prefix of the name of opaque state that belongs to a shard, and not to a whole parameter
 OWNED = "owned/"  # prefix of the names of sections that a reader must not pass over
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
 

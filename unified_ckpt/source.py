@@ -138,6 +138,8 @@ class Match:
     names: dict[str, str]
     # Whether each rank has the place that the rank of its number had.
     same_ranks: bool
+    # Whether, beyond that, the layout is the same, so that each holds the boxes that it did.
+    same_cuts: bool = False
 
 
 class Restore(Protocol):

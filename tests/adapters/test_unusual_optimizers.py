@@ -161,6 +161,14 @@ def test_state_that_cannot_be_recut_resumes_where_it_is_cut_alike(tmp_path, back
     run_ranks(3, on_three)
 
 
+@pytest.mark.slow
+def test_dtensors_of_another_shape_than_their_parameter_reshard(tmp_path):
+    (losses,) = run_ranks(2, resume_exactly, tmp_path, [("fsdp2", optimizers.RowWise)])[0].values()
+    for world, backend in [(3, "fsdp2"), (1, "ddp")]:
+        got = run_ranks(world, resumed, tmp_path, backend, optimizers.RowWise, saved_on="fsdp2")[0]
+        assert got == pytest.approx(losses, abs=1e-4)
+
+
 def test_a_lossy_save_leaves_unknown_state_exact_and_nested_state_can_be_read(tmp_path):
     cases = [("ddp", optimizers.Projecting), ("ddp", optimizers.Hiding)]
 

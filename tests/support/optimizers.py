@@ -140,8 +140,23 @@ class Projecting(torch.optim.Optimizer):
                 param.sub_(sum(state["history"]) + direction, alpha=rate)
 
 
+class RowWise(torch.optim.Optimizer):
+    """Keeps sums over columns, which under FSDP2 are sharded as the parameter's rows are."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 1e-2})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                state, square = self.state[param], param.grad.square()
+                state["rows"] = state.get("rows", 0) * 0.5 + (square.sum(1, keepdim=True) if param.ndim > 1 else square)
+                param.sub_(param.grad / (state["rows"] + 1e-4).sqrt(), alpha=group["lr"])
+
+
 class Factored(torch.optim.Optimizer):
-    """Keeps sums over rows, which under FSDP2 are DTensors of another shape and placement than the parameter."""
+    """Keeps sums over rows, which under FSDP2 are partial sums on each rank."""
 
     def __init__(self, groups):
         super().__init__(groups, {"lr": 1e-2})

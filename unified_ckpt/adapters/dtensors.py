@@ -72,6 +72,30 @@ def is_replicated(tensor: DTensor) -> bool:
     return all(isinstance(placement, Replicate) for placement in tensor.placements)
 
 
+def is_simply_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor of plain values that at most the last axis of its mesh divides, as FSDP2's does."""
+    if not isinstance(tensor, DTensor) or type(local(tensor)) is not torch.Tensor:
+        return False
+    *others, last = tensor.placements
+    return type(last) in (Replicate, Shard) and all(isinstance(placement, Replicate) for placement in others)
+
+
+def sharded_dim(tensor: DTensor) -> int | None:
+    """Of one that is simply sharded."""
+    return getattr(tensor.placements[-1], "dim", None)
+
+
+def empty(shape: Shape, dtype: torch.dtype, dim: int | None, like: DTensor) -> DTensor:
+    """A simply sharded tensor on the mesh of `like`."""
+    mesh, held = like.device_mesh, list(shape)
+    placements: list[Any] = [Replicate()] * mesh.ndim
+    if dim is not None:
+        placements[-1], axis = Shard(dim), mesh.ndim - 1
+        held[dim] = sum(map(len, _chunk([range(shape[dim])], mesh.size(axis), mesh.get_local_rank(axis))))
+    data = torch.empty(held, dtype=dtype, device=like.device)
+    return _on_mesh(data, mesh, placements, torch.Size(shape), torch.empty(shape, device="meta").stride())
+
+
 def replicated(value: torch.Tensor, like: DTensor) -> DTensor:
     """A value that all ranks have, on the mesh of `like`."""
     return _on_mesh(value, like.device_mesh, [Replicate()] * like.device_mesh.ndim, value.shape, value.stride())

@@ -130,7 +130,8 @@ class TorchJob(Job):
     def describe(self) -> Catalog:
         catalog = super().describe()
         if self._in_ddp:
-            given = map(plain_name, self.module.state_dict())
+            tensors = [*self.module.named_parameters(), *self.module.named_buffers()]
+            given = [plain_name(name) for name, _ in tensors]
             catalog.former_names = {self.whole_name(name): name for name in given if self.whole_name(name) != name}
         return catalog
 

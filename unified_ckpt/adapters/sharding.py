@@ -13,7 +13,7 @@ import xxhash
 from torch.distributed.tensor import DTensor
 
 from unified_ckpt.conventions.optimizers import is_scratch
-from unified_ckpt.fragment import Fragment, Key
+from unified_ckpt.fragment import CUT, Fragment, Key
 from unified_ckpt.geometry import Box, Shape, flat_boxes
 
 # Ranges of a whole tensor along one dimension, in the order in which a rank holds them.
@@ -190,7 +190,7 @@ class FlatParameter:
                 return run.cut.names[0]
         # Checkpoints hold these digests, so the text must never change.
         places = [(run.cut, run.start, run.stop, run.offset) for run in self.runs]
-        return "cut-" + xxhash.xxh3_64_hexdigest(repr((tuple(self.master.shape), places)).encode())
+        return CUT + xxhash.xxh3_64_hexdigest(repr((tuple(self.master.shape), places)).encode())
 
     def is_shaped_like(self, slot: str, value: Any) -> TypeGuard[torch.Tensor]:
         """Whether a value of state is a dense tensor with an element for each of those that the slot stands for."""

@@ -53,8 +53,6 @@ class PreparedLoad:
     adapter: Adapter
     match: Match
     restore: Restore
-    # Whether each rank holds the same boxes as the rank of its number did.
-    same_cuts: bool
     warnings: list[str]
 
     def mark_half_loaded(self) -> None:
@@ -88,9 +86,9 @@ class PreparedLoad:
                 wanted.append(Fragment(working, fragment.box, fragment.working))
             else:
                 casts.append((fragment.working, fragment.data))
-        if self.same_cuts and sections.REPLICAS in self.match.states:
+        if self.match.same_cuts and sections.REPLICAS in self.match.states:
             wanted = replicas.redirected(comm.rank, wanted, source.catalog.tensors)
-        if self.match.same_ranks and not self.same_cuts and sections.REPLICAS in self.match.states:
+        if self.match.same_ranks and not self.match.same_cuts and sections.REPLICAS in self.match.states:
             # Here a rank holds other parts than it did, so all must read the same copy of a parameter.
             tensors = source.catalog.tensors
             reshard.fill(comm, source, [each for each in wanted if replicas.is_compared(each.key, tensors)], None)
@@ -116,7 +114,7 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
         same_cuts = same_ranks and live.layout == saved.layout
         fit = fit_weights(live, saved)
         states = source.states(comm.rank if same_ranks else None)
-        match = Match(source, request, states, fit.names, same_ranks)
+        match = Match(source, request, states, fit.names, same_ranks, same_cuts)
         restore = adapter.plan_restore(match)
         fatal, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), same_cuts, request)
         left = _refuse_misfits(source, fit, fatal + comm.union(restore.problems), request)
@@ -131,7 +129,7 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
         for note in states.get(sections.NOTES, ()):
             if note not in source.notes:
                 warnings.append(f"{source.label}, when it was converted: {note}")
-    return PreparedLoad(comm, adapter, match, restore, same_cuts, warnings)
+    return PreparedLoad(comm, adapter, match, restore, warnings)
 
 
 def fit_weights(live: Catalog, saved: Catalog) -> Fit:

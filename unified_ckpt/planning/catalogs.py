@@ -9,14 +9,15 @@ import torch
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.format.safetensors import DTYPE_NAMES
-from unified_ckpt.fragment import OPAQUE, STATE, Catalog, Key, TensorInfo
+from unified_ckpt.fragment import CUT, OPAQUE, RANK, STATE, Catalog, Key, TensorInfo
 
 
 def is_personal(key: Key, tensors: dict[Key, TensorInfo]) -> bool:
     """Whole tensors that differ from rank to rank. They travel apart, or no two ranks' long lists would be equal."""
     if key.slot == STATE:
         return True
-    return key.slot.startswith(OPAQUE) and Key(key.name) not in tensors and tensors[key].nbytes > 0
+    of_a_rank = key.slot == RANK or (key.slot.startswith(OPAQUE) and key.name.startswith(CUT))
+    return of_a_rank and tensors[key].nbytes > 0
 
 
 def merge_catalogs(comm: RankGroup, mine: Catalog, *, to_store: bool = True) -> Catalog:

@@ -26,9 +26,10 @@ def merge(comm: RankGroup, capture: Capture) -> OptimizerInfo | None:
     """The whole job's optimizer, with the first holder's values. Adds to the capture what this rank must also store."""
     mine, my_moments = capture.optimizer, _moments_of(capture)
     parts, all_alike = _first_of_each_kind(comm, mine, my_moments)
-    if mine is None or not parts:
+    if not parts:
         return None
     merged = _joined([info for info, _ in parts])
+    mine = mine or OptimizerInfo(shared=merged.shared)
     if merged.opaque_names:
         # Under ZeRO these are each rank's own, so they travel apart from the long lists of names.
         values, _ = _first_with_each(
@@ -70,12 +71,12 @@ def _first_of_each_kind(
     comm: RankGroup, mine: OptimizerInfo | None, moments: Moments
 ) -> tuple[list[tuple[OptimizerInfo, Moments]], bool]:
     """Among ranks that list the same names, the first speaks for all. Also whether all ranks are equal."""
-    if mine is None:
-        _first_with_each(comm, None, b"")
-        return [], True
-    names = ([group["params"] for group in mine.groups], list(mine.scalars), list(mine.opaque_names), moments)
-    common = replace(mine, scalars=_pooled(mine.scalars), opaque_values={})
-    parts, all_alike = _first_with_each(comm, names, small_state.encode(vars(common), "optimizer"))
+    names, values = None, b""
+    if mine is not None:
+        names = ([group["params"] for group in mine.groups], list(mine.scalars), list(mine.opaque_names), moments)
+        common = replace(mine, scalars=_pooled(mine.scalars), opaque_values={})
+        values = small_state.encode(vars(common), "optimizer")
+    parts, all_alike = _first_with_each(comm, names, values)
     return [(OptimizerInfo(**_decoded(data)), theirs[-1]) for theirs, data in parts if data], all_alike
 
 

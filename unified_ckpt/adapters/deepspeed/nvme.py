@@ -15,7 +15,6 @@ import torch
 from unified_ckpt.adapters.optimizers import kinds
 from unified_ckpt.adapters.optimizers.owner import has_own_methods
 from unified_ckpt.adapters.sharding import FlatParameter
-from unified_ckpt.conventions import optimizers
 from unified_ckpt.errors import StorageError, UnsupportedError
 
 _TRIM_SECONDS = 0.01
@@ -85,7 +84,7 @@ class Swapped(FlatParameter):
 
     def __init__(self, swapper: Any, stub: Any, optimizer: Any, group: dict[str, Any], params: list[Any]) -> None:
         kind = kinds.kind_of(optimizer)
-        elementwise = not (group.get("use_muon") or optimizers.is_opaque(kind) or has_own_methods(optimizer))
+        elementwise = not (group.get("use_muon") or kinds.is_opaque(optimizer) or has_own_methods(optimizer))
         if not elementwise or optimizer is not swapper.optimizer:
             raise UnsupportedError(f"Unified checkpoints do not support {kind} with NVMe offload. Offload to the CPU.")
         self._swapper, self._stub, self._info = swapper, stub, swapper.swap_params_info[stub.ds_id]

@@ -15,7 +15,7 @@ from unified_ckpt.adapters.optimizers.live import LiveOptimizer
 from unified_ckpt.adapters.optimizers.owner import Owner, StateView, settings_of
 from unified_ckpt.adapters.optimizers.packing import Packer, is_atom, is_plain, is_plain_tensor, packages_of
 from unified_ckpt.adapters.optimizers.records import Hints, OwnedState
-from unified_ckpt.adapters.sharding import FlatParameter
+from unified_ckpt.adapters.sharding import FlatParameter, Run
 from unified_ckpt.conventions import optimizers, packed, sections
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.fragment import MOMENT, OPAQUE, PACKED, RANK, Capture, Fragment, Key, OptimizerInfo, TensorInfo
@@ -32,7 +32,7 @@ def capture_optimizer(live: LiveOptimizer, capture: Capture) -> None:
 def refuse_gather(live: LiveOptimizer) -> None:
     """Raise if it is known already that the optimizer's state will have no whole form by parameter."""
     is_cut = any([flat_param.cut_name()] != live.names_of(flat_param) for flat_param in live.flat_params)
-    if (is_cut and optimizers.is_opaque(live.kind)) or any(owner.view() is None for owner in live.owners):
+    if any(owner.view() is None or (is_cut and kinds.is_opaque(owner.optimizer)) for owner in live.owners):
         raise UnsupportedError(
             f"{live.kind} keeps state for each shard or in its own form, so gather_optimizer has no whole to write."
         )
@@ -102,8 +102,9 @@ class _OptimizerCapture:
             state = self._state_of(flat_param)
             if not all(isinstance(slot, str) for slot in state):
                 return False
-            # There the manifest would list each tensor once for every rank.
-            if isinstance(flat_param.master, DTensor) and self._is_opaque(flat_param, state):
+            # By cut, the manifest would list each of its tensors once for every rank.
+            sharded = isinstance(flat_param.master, DTensor)
+            if sharded and self._is_opaque(flat_param, state) and not _has_wholes(flat_param, state):
                 return False
         return True
 
@@ -111,10 +112,12 @@ class _OptimizerCapture:
         group_steps = self._group_steps()
         for flat_param in self.live.flat_params:
             state = self._state_of(flat_param)
-            if self._is_opaque(flat_param, state):
-                self._add_opaque(flat_param, state)
-            else:
+            if not self._is_opaque(flat_param, state):
                 self._add_elementwise(flat_param, state, group_steps.get(id(flat_param.group)))
+            elif isinstance(flat_param.master, DTensor):
+                self._add_dtensors(flat_param, state)
+            else:
+                self._add_opaque(flat_param, state)
         views = [view for view in self.views if view is not None]
         self.info.shared = views[0].shared if views else {}
         self.owned.converted = any(
@@ -140,16 +143,32 @@ class _OptimizerCapture:
                 for block in (block for param in flat_param.params for block in self.live.cuts[id(param)].blocks):
                     self.capture.catalog.tensors[Key(block.name, MOMENT + slot)] = TensorInfo(block.shape, value.dtype)
                 self.capture.fragments += flat_param.fragments(value, MOMENT + slot, slot)
-            elif isinstance(value, DTensor):
-                scalars[slot] = value.to_local()
-                self.hints.replicated_scalars = sorted({*self.hints.replicated_scalars, slot})
             else:
-                scalars[slot] = value
+                scalars[slot] = self._plain_scalar(slot, value)
         if group_step is not None and scalars.get("step", group_step) != group_step:
             self.hints.own_steps |= dict.fromkeys(names, scalars["step"])
             scalars["step"] = group_step
         if scalars:
             self.info.scalars |= dict.fromkeys(names, scalars)
+
+    def _plain_scalar(self, slot: str, value: Any) -> Any:
+        if not isinstance(value, DTensor):
+            return value
+        self.hints.replicated_scalars = sorted({*self.hints.replicated_scalars, slot})
+        return value.to_local()
+
+    def _add_dtensors(self, flat_param: FlatParameter, state: State) -> None:
+        """Each says where it lies in a whole, so they are stored as the opaque state of the whole parameter."""
+        (name,) = self.live.names_of(flat_param)
+        self.info.opaque_names[name] = sorted(state)
+        values, dims = self.info.opaque_values.setdefault(name, {}), self.hints.sharded_dims.setdefault(name, {})
+        for slot, value in state.items():
+            if _is_scalar(value):
+                values[slot] = self._plain_scalar(slot, value)
+                continue
+            dims[slot] = dtensors.sharded_dim(value)
+            self.capture.catalog.tensors[Key(name, OPAQUE + slot)] = TensorInfo(tuple(value.shape), value.dtype)
+            self.capture.fragments += Run.whole(dtensors.cut(name, value, True)).fragments(value, OPAQUE + slot)
 
     def _add_opaque(self, flat_param: FlatParameter, state: State) -> None:
         names = self.live.names_of(flat_param)
@@ -197,7 +216,7 @@ class _OptimizerCapture:
             self.capture.fragments.append(fragment)
 
     def _is_opaque(self, flat_param: FlatParameter, state: State) -> bool:
-        if state and optimizers.is_opaque(self.info.kind):
+        if state and kinds.is_opaque(flat_param.optimizer):
             return True
         return not all(
             self._is_elementwise(flat_param, slot, value) or _is_scalar(value) for slot, value in state.items()
@@ -207,6 +226,12 @@ class _OptimizerCapture:
         if slot == "step" or (not flat_param.master.ndim and slot in self.scalar_slots):
             return False
         return flat_param.is_shaped_like(slot, value)
+
+
+def _has_wholes(flat_param: FlatParameter, state: State) -> bool:
+    """Whether each tensor in the state of a DTensor is a share of a whole, whatever the number of ranks."""
+    tensors = [value for value in state.values() if not _is_scalar(value)]
+    return all(map(dtensors.is_simply_sharded, [flat_param.master, *tensors]))
 
 
 def _is_scalar(value: Any) -> bool:

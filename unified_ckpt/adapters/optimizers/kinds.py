@@ -43,7 +43,18 @@ def chooses_dtypes(optimizer: Any) -> bool:
 
 
 def state_dtype(optimizer: Any, master: torch.Tensor) -> torch.dtype:
-    return torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype
+    always_fp32 = getattr(optimizer, "fp32_optimizer_states", False) or _is_bitsandbytes_32bit(optimizer)
+    return torch.float32 if always_fp32 else master.dtype
+
+
+def is_opaque(optimizer: Any) -> bool:
+    """Whether its state depends on how parameters are cut, whatever its shapes."""
+    return optimizers.is_opaque(kind_of(optimizer)) and not _is_bitsandbytes_32bit(optimizer)
+
+
+def _is_bitsandbytes_32bit(optimizer: Any) -> bool:
+    """One class serves for 8 and 32 bits."""
+    return getattr(getattr(optimizer, "args", None), "optim_bits", None) == 32
 
 
 def step_for(flat_param: FlatParameter, saved: Any) -> Any:
@@ -70,10 +81,14 @@ def placed(flat_param: FlatParameter, slot: Any, value: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), value)
 
 
+def is_paged(optimizer: Any) -> bool:
+    """The paged optimizers of bitsandbytes keep their moments in memory that the driver can move to the host."""
+    return getattr(optimizer, "is_paged", False)
+
+
 def new_state(optimizer: Any, master: torch.Tensor, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """Room for a tensor of opaque state."""
-    # The paged optimizers of bitsandbytes keep their moments in memory that the driver can move to the host.
-    if getattr(optimizer, "is_paged", False):
+    """Room for a tensor of state."""
+    if is_paged(optimizer):
         if shape == master.shape:
             return optimizer.get_state_buffer(master, dtype=dtype)
         if shape == (2, *master.shape):  # AdEMAMix's two averages

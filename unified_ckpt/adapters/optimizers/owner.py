@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -64,8 +65,16 @@ class Owner:
             state_dict = self.optimizer.state_dict()
             return None if self._left_out(state_dict) else self._parse(state_dict)
 
+    @cached_property
+    def takes_view(self) -> bool:
+        """Whether state by name goes in through `load_view`. Otherwise it is filled in place."""
+        if not self.has_own_methods:
+            return False
+        with self.params_listed():
+            return self._parse(self.optimizer.state_dict()) is not None
+
     def load_view(self, view: StateView, keep_dtypes: bool) -> None:
-        """Only for an optimizer with its own methods. Its groups must have their settings already."""
+        """The groups must have their settings already."""
         with self.params_listed():
             groups, states, count = [], dict(view.shared), 0
             for group in self.optimizer.param_groups:

@@ -21,6 +21,8 @@ class Hints:
     own_steps: dict[str, int] = field(default_factory=dict)
     # The scalars that were DTensors, equal on all ranks.
     replicated_scalars: list[str] = field(default_factory=list)
+    # By name and slot, of opaque state that was a DTensor: the dimension that was sharded, or None.
+    sharded_dims: dict[str, dict[str, int | None]] = field(default_factory=dict)
 
 
 @dataclass

@@ -40,7 +40,7 @@ class OptimizerRestore:
         if not self._owned.wholes:
             for owner in live.owners:
                 for flat_param in owner.flat_params:
-                    self._plan_state(flat_param, in_place=not owner.has_own_methods)
+                    self._plan_state(flat_param, in_place=not owner.takes_view)
         self._settings = self._plan_settings(scheduler)
         # By position, since an optimizer's `load_state_dict` replaces its groups.
         factors = {id(planned.group): planned.lr_factor for planned in self._settings.groups}
@@ -58,7 +58,7 @@ class OptimizerRestore:
         for number, owner in enumerate(self._live.owners):
             if owned.wholes:
                 self._load_whole(owner, owned.wholes[number])
-            elif owner.has_own_methods:
+            elif owner.takes_view:
                 extras = self._fresh_extras(owner) | (owned.extras[number] if owned.extras else {})
                 view = StateView(states, shared=self._shared_for(owner), extras=extras)
                 owner.load_view(view, keep_dtypes=self._saved.same_kind and not owned.converted)
@@ -149,11 +149,15 @@ class OptimizerRestore:
             slots = next(iter(self._saved.info.opaque_names.values()), []) if owned.wholes else owned.extras[0]
             self._note_cut_differs(some(slots), list(self._saved.group_of))
             return
-        if not self._match.same_ranks and self._owned_state_varies():
+        cut_alike = self._match.same_ranks and (owned.cut is not None or self._match.same_cuts)
+        if not cut_alike and self._owned_state_varies():
             self._note_ranks_differed("state_dict()")
         for number, owner in enumerate(live.owners if not owned.wholes else ()):
             saved = owned.extras[number] if owned.extras else {}
-            if saved and not owner.has_own_methods:
+            if owner.wraps_others and not owner.takes_view:
+                advice = advise(self._spelling.without_optimizer, "To start it afresh, {}.")
+                self.problems.append(f"{owner.name} takes its state in a form that the checkpoint lacks.{advice}")
+            elif saved and not owner.has_own_methods:
                 self.misfits.append(f"The saved optimizer also kept {some(saved)}, and {owner.name} does not")
             elif lacking := [key for key in self._fresh_extras(owner) if key not in saved]:
                 self.warnings.append(f"it does not hold {owner.name}'s {some(lacking)}, which keep their values.")
@@ -165,7 +169,7 @@ class OptimizerRestore:
     @staticmethod
     def _fresh_extras(owner: Owner) -> dict[Any, Any]:
         """What `load_state_dict` may insist on, and a checkpoint of another optimizer or release lacks."""
-        view = owner.view() if owner.has_own_methods else None
+        view = owner.view() if owner.takes_view else None
         return view.extras if view else {}
 
     def _stored_names(self, flat_param: FlatParameter) -> list[str]:

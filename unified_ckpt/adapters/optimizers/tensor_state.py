@@ -15,7 +15,7 @@ from unified_ckpt.adapters.optimizers import kinds
 from unified_ckpt.adapters.optimizers.packing import Unpacker, is_plain_tensor, packages_of
 from unified_ckpt.adapters.optimizers.records import Hints
 from unified_ckpt.adapters.optimizers.settings import is_same
-from unified_ckpt.adapters.sharding import FlatParameter, local
+from unified_ckpt.adapters.sharding import FlatParameter, Run, local
 from unified_ckpt.conventions import optimizers, packed
 from unified_ckpt.fragment import MOMENT, OPAQUE, Catalog, Fragment, Key, OptimizerInfo
 from unified_ckpt.geometry import Box
@@ -100,6 +100,8 @@ class TensorState:
     def _plan_opaque(self) -> None:
         cut = self.flat_param.cut_name()
         cut = self._saved.names.get(cut, cut)
+        if dtensors.is_simply_sharded(self.flat_param.master) and self._names[0] in self._saved.hints.sharded_dims:
+            cut = self._names[0]
         if cut in self._saved.info.opaque_values:
             self._opaque_cut = cut
         else:
@@ -148,9 +150,12 @@ class TensorState:
         return values[top]
 
     def _scalar(self, slot: str, value: Any) -> Any:
-        flat_param = self.flat_param
         if slot == "step" and not self._saved.same_kind:
-            return kinds.step_for(flat_param, value)
+            return kinds.step_for(self.flat_param, value)
+        return self._placed(slot, value)
+
+    def _placed(self, slot: str, value: Any) -> Any:
+        flat_param = self.flat_param
         value = kinds.placed(flat_param, slot, value)
         if slot in self._saved.hints.replicated_scalars and isinstance(flat_param.master, DTensor):
             return dtensors.replicated(value, flat_param.master) if torch.is_tensor(value) else value
@@ -178,6 +183,8 @@ class TensorState:
         as_saved = self._saved.same_kind and (weight is None or weight.dtype == flat_param.master.dtype)
         if dtype.is_floating_point and not (as_saved and kinds.chooses_dtypes(flat_param.optimizer)):
             dtype = kinds.state_dtype(flat_param.optimizer, flat_param.master)
+        if kinds.is_paged(flat_param.optimizer):
+            return kinds.new_state(flat_param.optimizer, flat_param.master, flat_param.master.shape, dtype)
         return flat_param.new_moment(slot, dtype)
 
     def _make_opaque(self, cut: str, old: dict[str, Any]) -> Iterator[Fragment]:
@@ -185,15 +192,20 @@ class TensorState:
         values = saved.info.opaque_values[cut]
         self._unpacker = Unpacker(packages_of(flat_param.optimizer), [flat_param.master])
         yield from self._unpacker.fragments(values, saved.catalog.tensors)
-        self._state |= {slot: kinds.placed(flat_param, slot, value) for slot, value in values.items()}
+        self._state |= {slot: self._placed(slot, value) for slot, value in values.items()}
         slots = next(saved.info.opaque_names[name] for name in self._names if name in saved.info.opaque_names)
         for key in (Key(cut, OPAQUE + slot) for slot in slots if slot not in values):
             slot, info = key.slot.removeprefix(OPAQUE), saved.catalog.tensors[key]
+            if isinstance(flat_param.master, DTensor) and slot in saved.hints.sharded_dims.get(cut, ()):
+                dim = saved.hints.sharded_dims[cut][slot]
+                shard = self._state[slot] = dtensors.empty(info.shape, info.dtype, dim, flat_param.master)
+                yield from Run.whole(dtensors.cut(cut, shard, True)).fragments(shard, key.slot)
+                continue
             tensor = old.get(slot)
             if not (is_plain_tensor(tensor) and (tensor.shape, tensor.dtype) == (info.shape, info.dtype)):
                 tensor = kinds.new_state(flat_param.optimizer, flat_param.master, info.shape, info.dtype)
             self._state[slot] = tensor
-            yield Fragment(key, Box.whole(info.shape), tensor.detach())
+            yield Fragment(key, Box.whole(info.shape), local(tensor))
 
 
 def _zero_the_rest(tensor: torch.Tensor, filled: list[Fragment]) -> None:
