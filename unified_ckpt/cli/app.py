@@ -9,7 +9,7 @@ import typer
 
 from unified_ckpt import __version__
 from unified_ckpt.cli import printing
-from unified_ckpt.cli.terminal import running, stop_on_signals
+from unified_ckpt.cli.terminal import OTHER_ERROR, running, stop_on_signals
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
 from unified_ckpt.errors import OptionError
 
@@ -77,14 +77,27 @@ def _options(
 
 @app.command()
 def inspect(
-    path: Path, tag: Tag = None, part: Part = None, config: Config = None, facts: Facts = None, as_json: Json = False
+    path: Path,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Also say whether and how it would resume on N ranks.")
+    ] = None,
+    tag: Tag = None,
+    part: Part = None,
+    config: Config = None,
+    facts: Facts = None,
+    as_json: Json = False,
 ) -> None:
     """Show the format, step, layout, optimizer and sizes, and what is absent, of each model."""
     with running(as_json, warnings=False):
-        from unified_ckpt.cli import commands, inspection
+        from unified_ckpt.cli import commands, forecast, inspection
 
-        report = inspection.inspect(commands.open_checkpoint(path, tag=tag, part=part, config=config, facts=facts))
+        source = commands.open_checkpoint(path, tag=tag, part=part, config=config, facts=facts)
+        report = inspection.inspect(source)
+        if ranks is not None:
+            report["resume"] = forecast.forecast(source, ranks)
     printing.show(report, as_json, printing.inspection)
+    if ranks is not None and not report["resume"]["resumes"]:
+        raise typer.Exit(OTHER_ERROR)
 
 
 @app.command()

@@ -18,7 +18,7 @@ from unified_ckpt.conventions import sections
 from unified_ckpt.conventions.folder_names import LATEST_UNIVERSAL
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
 from unified_ckpt.errors import CheckpointNotFoundError, MismatchError, OptionError, log, some
-from unified_ckpt.exporters import pretrained
+from unified_ckpt.exporters import omissions, pretrained
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import Output, render, stored_slabs, write_all
 from unified_ckpt.exporters.universal import universal_outputs, variant_for
@@ -146,14 +146,17 @@ def _plan_optimizer_file(source: Source, flags: OptimizerExport, force: bool) ->
     if name in (".", "..") or store.entries().get(name, 0) is None:
         raise OptionError(f"Expected the path of a file for --optimizer, got the folder {flags.file}.")
     destination.refuse_existing(store, [] if store.size(name) is None else [name], source, force)
+    output = optimizer_output(name, source.catalog, source.optimizer, keys=flags.keys, masters=flags.masters)
     _warn_if_lossy(source)
-    return store, optimizer_output(name, source.catalog, source.optimizer, keys=flags.keys, masters=flags.masters)
+    _warn_of(omissions.of_optimizer(source.states()), store.path(name))
+    return store, output
 
 
 def _export_model(source: Source, flags: ModelExport, force: bool, bars: Bars) -> Report:
     store, dtype = open_store(flags.folder), getattr(torch, flags.dtype) if flags.dtype else None
     if source.catalog.lossy.masters and dtype == torch.float32:
         _warn_if_lossy(source)
+    _warn_of(omissions.of_weights(source.states()), store.location)
     keys = [Key(name) for name, info in source.catalog.weights().items() if flags.with_frozen or info.role != "frozen"]
     with _new_folder(store, destination.MODEL_FOLDER, {source: keys}, force, bars) as folder:
         outputs = pretrained.folder_outputs(source, dtype, flags.shard_bytes, flags.with_frozen)
@@ -183,6 +186,8 @@ def to_universal(
 ) -> Report:
     store, reads = open_store(path), _reads_to_convert([source], allow_no_optimizer)
     report = {"source": source.label, "path": store.location, "format": "universal", **_leave_out_parts(source)}
+    states = source.states()
+    _warn_of(omissions.of_weights(states) + omissions.of_optimizer(states), store.location)
     with _new_folder(store, destination.UNIVERSAL, reads, force, bars) as folder:
         write_all(source, folder, universal_outputs(source, variant_for(zero_stage)), bars("Writing", _bytes(reads)))
     parent, tag = store.parent()
@@ -233,6 +238,11 @@ def _reads_to_convert(models: list[Source], allow_no_optimizer: bool) -> Reads:
                 "To convert the rest, pass --allow-no-optimizer."
             )
     return {model: [key for key in model.catalog.tensors if key.slot != STATE] for model in models}
+
+
+def _warn_of(omitted: list[str], output: str) -> None:
+    if omitted:
+        log.warning("%s", omissions.warning(output, omitted))
 
 
 def _warn_if_lossy(source: Source) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import some
+from unified_ckpt.exporters import omissions
 from unified_ckpt.fragment import ANY_FROZEN, MOMENT, OPAQUE, OptimizerInfo
 from unified_ckpt.source import Source
 
@@ -38,6 +39,7 @@ def inspect(source: Source) -> dict[str, Any]:
         "elements": dict(elements),
         "bytes": dict(sizes),
         "sections": sorted(name for name, value in states.items() if not isinstance(value, dict) or value),
+        "special": omissions.of_weights(states) + omissions.of_optimizer(states),
         "absent": _absent(source) + [text for name, text in _EXPECTED_SECTIONS.items() if name not in states],
         "notes": list(dict.fromkeys([*source.notes, *states.get(sections.NOTES, ())])),
         "parts": {name: inspect(part) for name, part in source.parts.items()},

@@ -12,6 +12,7 @@ Report = dict[str, Any]
 _MOST_LINES = 20
 _KIND_LABELS = {"parameter": "trained", "buffer": "buffers", "optimizer": "moments"}
 _SETTINGS = ("lr", "weight_decay", "betas", "momentum")
+_SHARDINGS = {"unsharded": "DDP", "optimizer_sharded": "ZeRO-1 or 2", "fully_sharded": "ZeRO-3 or FSDP"}
 _LEFTOVER_STATES = {
     "dead": "it failed, or was replaced or half deleted",
     "stopped": "its job ended while writing it",
@@ -33,11 +34,21 @@ def show(report: Report, as_json: bool, lines: Callable[[Report], Iterator[str]]
 
 
 def inspection(report: Report) -> Iterator[str]:
-    rows = [("path", report["path"]), ("format", report["format"]), *_model_rows(report)]
-    yield from (f"{label:<10} {value}" for label, value in rows)
-    for part in report["parts"].values():
-        yield ""
-        yield from (f"{label:<10} {value}" for label, value in _model_rows(part))
+    blocks = [[("path", report["path"]), ("format", report["format"]), *_model_rows(report)]]
+    blocks += [list(_model_rows(part)) for part in report["parts"].values()]
+    if "resume" in report:
+        blocks.append(list(_resume_rows(report["resume"])))
+    yield "\n\n".join("\n".join(f"{label:<10} {value}" for label, value in rows) for rows in blocks)
+
+
+def _resume_rows(resume: Report) -> Iterator[tuple[str, str]]:
+    yield "resumes", f"{'yes' if resume['resumes'] else 'no'}, on {resume['ranks']} rank(s)"
+    if batch := resume["batch"]:
+        yield "batch", "{replicas} x batch {per_device} x accumulation {accumulation} = {total}".format(**batch)
+    for sharding, size in resume["bytes_per_rank"].items():
+        yield "each rank", f"{filesize.decimal(size)} of weights and optimizer state under {_SHARDINGS[sharding]}"
+    yield from (("obstacle", text) for text in resume["obstacles"])
+    yield from (("caution", text) for text in resume["cautions"])
 
 
 def _model_rows(report: Report) -> Iterator[tuple[str, Any]]:
@@ -56,6 +67,7 @@ def _model_rows(report: Report) -> Iterator[tuple[str, Any]]:
         yield "tied", f"{alias} = {name}"
     if report["sections"]:
         yield "holds", some(report["sections"], _MOST_LINES)
+    yield from (("special", text) for text in report["special"])
     yield from (("absent", text) for text in report["absent"])
     yield from (("note", text) for text in report["notes"])
 

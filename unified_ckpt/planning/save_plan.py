@@ -55,6 +55,8 @@ class SavePlan:
     varies: set[Key]
     # In a model-parallel job: the weights whose replicas differ, and by how much.
     gaps: dict[str, float] = field(default_factory=dict)
+    # This rank's sections of small state, with those that planning has added.
+    states: dict[str, Any] = field(default_factory=dict)
 
     def layout(self, key: Key) -> Layout:
         return self.layouts[self.layout_numbers[key]]
@@ -92,7 +94,7 @@ def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
     catalog.by_rank = by_rank
     layouts, numbers = _layouts(comm, catalog.tensors, fragments, capture.plan_cache)
     weight_gaps = {key.name: gap for key, gap in gaps.items() if key.slot == WEIGHT and catalog.grid}
-    return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, weight_gaps)
+    return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, weight_gaps, capture.states)
 
 
 def _section_fragments(states: dict[str, Any]) -> list[Fragment]:

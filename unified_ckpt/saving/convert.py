@@ -134,7 +134,8 @@ def _new_catalog(source: Source, small: Mapping[Key, torch.Tensor], options: Opt
         )
     tensors = {key: info for key, info in catalog.tensors.items() if key.slot != STATE}
     tensors |= {key: TensorInfo(tuple(data.shape), data.dtype) for key, data in small.items()}
-    return replace(catalog, tensors=tensors)
+    # Each rank's own copy is stored exactly, so the shared one must not be rounded either.
+    return replace(catalog, tensors=tensors, by_rank={key.name for key in source.varies if key.slot != STATE})
 
 
 def _whole_layout(shape: Shape, rank: int) -> Layout:

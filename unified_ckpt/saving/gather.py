@@ -13,6 +13,7 @@ import torch
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.backends import synchronize
 from unified_ckpt.comm.routes import Route
+from unified_ckpt.exporters import omissions
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import WINDOW_BYTES, Output, Slab, Wanted, aligned, render, windows
 from unified_ckpt.format.manifest import DerivedFile
@@ -37,9 +38,14 @@ def gather_optimizer(comm: RankGroup, adapter: Adapter, file: Location, *, keys:
         store, name = split_file(file)
         frozen = [weight for weight, info in adapter.describe().weights().items() if info.role == "frozen"]
         capture = adapter.capture(omit=frozen)
+        omitted = omissions.of_optimizer(capture.states)
         capture.states.clear()
         plan = plan_save(comm, capture)
+        # Planning adds a section if the ranks' optimizers differ.
+        omitted += omissions.of_optimizer(plan.states)
         outputs = [optimizer_output(name, plan.catalog, plan.optimizer, keys=keys, masters=masters)]
+        if omitted:
+            comm.warn(omissions.warning(store.path(name), omitted))
         with gathered(comm, partial(live_slabs, comm, plan), store, outputs) as (sinks, _):
             for sink in sinks:
                 sink.publish()

@@ -14,6 +14,7 @@ import torch
 
 from unified_ckpt.comm import BackgroundRankGroup, RankGroup
 from unified_ckpt.conventions import folder_names, sections
+from unified_ckpt.exporters import omissions
 from unified_ckpt.exporters.optimizer_file import OPTIMIZER_FILE, optimizer_output
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.format.encoded import Encoded, members
@@ -118,6 +119,8 @@ def _plan_model(comm: RankGroup, part: str | None, contents: Contents, options: 
     if comm.rank == 0 and options.gather_optimizer and save_plan.optimizer:
         name = folder_names.for_part(OPTIMIZER_FILE, part)
         outputs.append(optimizer_output(name, save_plan.catalog, save_plan.optimizer))
+        if omitted := omissions.of_optimizer(save_plan.states):
+            comm.warn(omissions.warning(name, omitted))
     # The optimizer file holds what a resume would get, whether or not the save blocks.
     live = not options.async_save and not (encodings and options.gather_optimizer)
     return PlannedModel(adapter, save_plan, encodings, outputs, live)
