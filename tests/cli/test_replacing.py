@@ -104,3 +104,12 @@ def test_a_kill_at_any_rename_deletes_nothing_and_leaves_no_mix(write, tmp_path,
             assert write.kind in ("universal", "shards")
             values = {OLD}
         assert values == {NEW} or (values == {OLD} and before <= set(fingerprint(tmp_path / f"k{count}").values()))
+
+
+def test_a_replaced_checkpoint_leaves_none_of_its_derived_files(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    unified_ckpt.save(tmp_path / "new", model)
+    unified_ckpt.save(tmp_path / "out", model, torch.optim.SGD(model.parameters()), gather_optimizer=True)
+    (tmp_path / "out/notes.pt").touch()
+    command("convert", tmp_path / "new", tmp_path / "out", "--force")
+    assert [path.name for path in (tmp_path / "out").glob("*.pt")] == ["notes.pt"]

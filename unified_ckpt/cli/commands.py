@@ -172,12 +172,16 @@ def to_unified(
     source: Source, path: str, allow_no_optimizer: bool, options: Options, force: bool, bars: Bars
 ) -> Report:
     store, reads = open_store(path), _reads_to_convert(_models(source), allow_no_optimizer)
+    earlier = destination.derived_files(store)
     with _new_folder(store, destination.UNIFIED, reads, force, bars) as folder:
         files = pretrained.side_files(source, with_trainer_state=sections.TRAINER in source.states())
         beside = [Output.of_bytes(name, data) for name, data in files.items()]
         if source.side_files:  # like Trainer's own checkpoints, the folder opens with from_pretrained
             beside += pretrained.weight_outputs(source, source.catalog, None, parse_size(SHARD_SIZE), whole=True)
         convert(source, folder, beside, options, bars("Writing", _bytes(reads)))
+    # `from_pretrained` would go on opening the weights of the checkpoint that was replaced.
+    for name in earlier - {output.name for output in beside}:
+        store.remove(name)
     return {"source": source.label, "path": store.location, "format": "unified", "parts": list(source.parts)}
 
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from unified_ckpt.errors import OptionError, StorageError, some
-from unified_ckpt.format.manifest import DATA_FOLDER, MANIFEST
+from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError, OptionError, StorageError, some
+from unified_ckpt.format.manifest import DATA_FOLDER, MANIFEST, Summary
 from unified_ckpt.source import Source
 from unified_ckpt.storage import LocalStore, Store, open_store
 from unified_ckpt.storage.local import sync_folder
@@ -50,6 +50,15 @@ def refuse_existing(store: Store, names: Collection[str], source: Source, force:
         raise OptionError(f"{store.location} already has {some(sorted(names))}. Pass --force to replace what is there.")
     if any(store.identity() == open_store(model.path).identity() for model in (source, *source.parts.values())):
         raise OptionError(f"{store.location} is the checkpoint being read, which is never changed. Write elsewhere.")
+
+
+def derived_files(store: Store) -> set[str]:
+    """The files that a unified checkpoint in this folder wrote beside itself, such as model.safetensors."""
+    try:
+        summary = Summary.read(store)
+    except (CorruptCheckpointError, FormatVersionError):
+        return set()
+    return set(summary.derived) if summary else set()
 
 
 @contextmanager
