@@ -12,8 +12,6 @@ from unified_ckpt.exporters import omissions
 from unified_ckpt.fragment import ANY_FROZEN, MOMENT, OPAQUE, OptimizerInfo
 from unified_ckpt.source import Source
 
-_EXPECTED_SECTIONS = {sections.SCHEDULER: "scheduler state", f"{sections.RNG}cpu": "random generators"}
-
 
 def inspect(source: Source) -> dict[str, Any]:
     """Each part has a report of the same form, under "parts"."""
@@ -40,7 +38,7 @@ def inspect(source: Source) -> dict[str, Any]:
         "bytes": dict(sizes),
         "sections": sorted(name for name, value in states.items() if not isinstance(value, dict) or value),
         "special": omissions.of_weights(states) + omissions.of_optimizer(states),
-        "absent": _absent(source) + [text for name, text in _EXPECTED_SECTIONS.items() if name not in states],
+        "absent": _absent(source, states),
         "notes": list(dict.fromkeys([*source.notes, *states.get(sections.NOTES, ())])),
         "parts": {name: inspect(part) for name, part in source.parts.items()},
     }
@@ -58,10 +56,14 @@ def _optimizer(source: Source, optimizer: OptimizerInfo) -> dict[str, Any]:
     }
 
 
-def _absent(source: Source) -> list[str]:
+def _absent(source: Source, states: dict[str, Any]) -> list[str]:
     absent, omitted = [], source.catalog.omitted
     if source.optimizer is None:
         absent.append(f"optimizer state: {source.lacks_optimizer}" if source.lacks_optimizer else "optimizer state")
     if omitted:
         absent.append("frozen weights" if ANY_FROZEN in omitted else f"frozen weights: {some(sorted(omitted))}")
+    if sections.SCHEDULER not in states:
+        absent.append("scheduler state")
+    if source.part is None and f"{sections.RNG}cpu" not in states:  # they go with the main model
+        absent.append("random generators")
     return absent
