@@ -1,5 +1,7 @@
 """Where an engine's stock save does or allows something that scripts rely on."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,24 @@ def test_a_save_gathers_the_small_parameters_again_as_stock_does(tmp_path):
 
     for stock, ours in run_ranks(2, lambda: list(work())):
         assert stock.shape == (11,) and torch.equal(ours, stock)
+
+
+def test_load_checkpoint_advises_its_own_arguments_and_takes_options_from_the_config(tmp_path):
+    def work():
+        make_engine(Layout(1, 2, config=ON)).save_checkpoint(tmp_path)
+        _, message = error_of(make_engine(Layout(1, 2, config=ON), models.llama).load_checkpoint, tmp_path)
+        rates = []
+        with logged() as warnings:
+            for options in ({}, {"optimizer_settings": "new"}):
+                config = ON | {"unified_checkpoint_config": options}
+                engine = make_engine(Layout(1, 2, config=config, optimizer=partial(torch.optim.AdamW, lr=0.5)))
+                engine.load_checkpoint(tmp_path)
+                rates.append(engine.get_lr()[0])
+        return message, warnings, rates
+
+    message, (warning,), rates = run_ranks(1, work)[0]
+    assert "pass load_module_strict=False" in message and rates == [0.01, 0.5]
+    assert 'set "optimizer_settings" to "new" in the config\'s unified_checkpoint_config' in warning
 
 
 @pytest.mark.skipif(before(deepspeed="0.16.9"), reason="DeepCompile came later")

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.optimization import Adafactor
 
 from tests.support.engines import Layout, adamw, make_engine, micro_step
+from tests.support.optimizers import NovoGrad
 from tests.support.ranks import run_ranks
 from unified_ckpt.comm.messages import Messenger
 
@@ -22,7 +23,11 @@ class Many(nn.Module):
         return {"loss": sum(weight.square().sum() for weight in self.weights)}
 
 
-@pytest.mark.parametrize("optimizer", [adamw, partial(Adafactor, lr=1e-2, relative_step=False)], ids=["adam", "opaque"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [adamw, partial(Adafactor, lr=1e-2, relative_step=False), NovoGrad],
+    ids=["adam", "opaque", "by-rank"],
+)
 def test_a_ranks_messages_do_not_grow_with_the_tensors(tmp_path, optimizer):
     def work():
         sent, put = [], Messenger._put

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from accelerate import Accelerator
@@ -35,7 +36,7 @@ from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
 from unified_ckpt.saving.save import Contents
-from unified_ckpt.source import Match, Request, Source
+from unified_ckpt.source import Match, Request, Source, Spelling
 from unified_ckpt.storage import open_store
 
 # The section in which each model records how its scheduler is stepped.
@@ -163,6 +164,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
             request = with_options(
                 request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict), options
             )
+            request = replace(request, spelling=Spelling.as_keys_of(f"Accelerator({FLAG}={{...}})"))
             return manager.resume(None, lambda source: _load(accelerator, comm, source, request))
         if manager.locator.finds_nothing(None):
             manager.note_nothing_found(None)

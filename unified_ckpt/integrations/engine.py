@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,11 +34,18 @@ from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.retention import RetentionPolicy
-from unified_ckpt.options import Options, from_deepspeed_config, parse_switch
+from unified_ckpt.options import CONFIG, FLAG, Options, from_deepspeed_config, parse_switch
 from unified_ckpt.saving.background import Saved
 from unified_ckpt.saving.save import Contents
-from unified_ckpt.source import Source
+from unified_ckpt.source import Source, Spelling
 from unified_ckpt.storage import Location, open_store
+
+# `load_checkpoint` takes DeepSpeed's arguments alone, and our options from the config.
+_LOAD_CHECKPOINT_SPELLING = replace(
+    Spelling.as_keys_of(f"the config's {CONFIG}, with {FLAG} on"),
+    not_strict="pass load_module_strict=False",
+    without_optimizer="pass load_optimizer_states=False",
+)
 
 
 def install(patches: Patches) -> None:
@@ -202,6 +210,7 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     if options is None and refused_backend():
         return original(engine, *args, **kwargs)
     request = with_options(request_for(*(given[flag] for flag in flags)), options or Options())
+    request = replace(request, spelling=_LOAD_CHECKPOINT_SPELLING)
     comm = RankGroup((options or Options()).timeout)
 
     def use(source: Source) -> tuple[str, Any]:
