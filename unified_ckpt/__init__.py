@@ -1,5 +1,6 @@
 """Checkpoints for DeepSpeed and the Transformers Trainer that resume on any number of GPUs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from unified_ckpt.errors import (
@@ -15,7 +16,6 @@ from unified_ckpt.errors import (
     StorageError,
     UnsupportedError,
 )
-from unified_ckpt.integrations.activation import disable, enable
 
 if TYPE_CHECKING:
     from unified_ckpt.api import (
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         open,
         save,
     )
+    from unified_ckpt.integrations.activation import disable, enable
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,9 +57,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which a command's --help should not.
+    # Importing torch takes seconds, which a command's --help should not. Python's start-up imports no other package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from unified_ckpt import api
-
-    return getattr(api, name)
+    module = "integrations.activation" if name in ("enable", "disable") else "api"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

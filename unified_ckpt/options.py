@@ -21,13 +21,14 @@ from pydantic import (
     ValidationError,
 )
 
+from unified_ckpt import variable
 from unified_ckpt.errors import OptionError
 from unified_ckpt.fragment import Precision
 
 # The key that switches the format on, the key that holds the options, and the environment's switch.
 FLAG = "unified_checkpoint"
 CONFIG = "unified_checkpoint_config"
-VARIABLE = "UNIFIED_CHECKPOINT"
+VARIABLE = variable.NAME
 DEFAULT_TIMEOUT = 1800.0
 LEAST_ASYNC_MEMORY = 64 << 20
 _SECONDS_IN = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -129,7 +130,19 @@ def parse_switch(value: Any, key: str) -> bool:
     try:
         return value is not None and TypeAdapter(Switch).validate_python(value)
     except ValidationError:
-        raise OptionError(f"Bad value {value!r} for {key!r}: expected true or false.") from None
+        raise OptionError(
+            f"Bad value {value!r} for {key!r}: expected true or false. {_nearest_switch(value)}"
+        ) from None
+
+
+def _nearest_switch(value: Any) -> str:
+    word = str(value).strip().lower()
+    # An option's name in place of its JSON, as in UNIFIED_CHECKPOINT=async_save.
+    if options := difflib.get_close_matches(word, Options.model_fields, n=1):
+        return f'Options are given as JSON: {{"{options[0]}": ...}}.'
+    words = [known for known in (*variable.ON_WORDS, *variable.OFF_WORDS) if len(known) > 1 or known.isdigit()]
+    nearest = difflib.get_close_matches(word, words, n=1, cutoff=0.4) or ["true"]
+    return f"The nearest valid one is {nearest[0]!r}."
 
 
 def parse_mapping(value: Any, key: str) -> dict[str, Any]:

@@ -43,8 +43,8 @@ def test_every_import_is_a_declared_dependency():
     assert set(map(canonicalize_name, others)) == {canonicalize_name(needed.name) for needed in declared()}
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     done = subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=600)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
@@ -61,7 +61,12 @@ def sources(tmp_path_factory):
     for words in ("init", "add .", "-c user.name=test -c user.email= commit --no-gpg-sign -m copy"):
         run("git", *words.split(), cwd=clone)
     run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", dist, cwd=clone)
-    return {"wheel": next(dist.glob("*.whl")), "sdist": next(dist.glob("*.tar.gz")), "git": f"git+{clone.as_uri()}"}
+    return {
+        "wheel": next(dist.glob("*.whl")),
+        "sdist": next(dist.glob("*.tar.gz")),
+        "git": f"git+{clone.as_uri()}",
+        "editable": f"--editable={clone}",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -87,20 +92,50 @@ def test_the_wheel_holds_the_package_and_nothing_else(sources):
         names = set(wheel.namelist())
         described = message_from_bytes(wheel.read(next(name for name in names if name.endswith("/METADATA"))))
     modules = {str(file.relative_to(ROOT)) for file in (ROOT / "unified_ckpt").rglob("*.py")}
-    assert {name for name in names if ".dist-info/" not in name} == modules | {"unified_ckpt/py.typed"}
+    assert {name for name in names if ".dist-info/" not in name} == modules | {
+        "unified_ckpt/py.typed",
+        "unified_ckpt.pth",
+    }
     needs = [Requirement(line) for line in described.get_all("Requires-Dist")]
     for extra, client in {"s3": "s3fs", "oss": "s3fs", "gs": "gcsfs"}.items():
         assert client in {needed.name for needed in needs if needed.marker and needed.marker.evaluate({"extra": extra})}
+
+
+def pip(home, *words):
+    # A value that stops a training program must mean nothing to pip, or to the builds that it starts.
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", *words, cwd=home, UNIFIED_CHECKPOINT="ture")
+
+
+def install(source, home, dependencies):
+    """Into a new environment, whose folder of packages is returned."""
+    venv.create(home, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    # Python reads this after our hook, as it reads the system's packages after those of `pip install --user`.
+    (packages / "z_dependencies.pth").write_text(f"{dependencies}\n")
+    pip(home, "install", source)
+    return packages
+
+
+def check_the_variable_and_uninstall(home, packages):
+    python = home / "bin/python"
+    ours = "import sys; print([name for name in sys.modules if name.split('.')[0] == 'unified_ckpt'])"
+    assert run(python, "-c", ours, cwd=home) == "[]\n"
+    hooked = "import accelerate; print(accelerate.Accelerator(unified_checkpoint=True).device)"
+    assert run(python, "-c", hooked, cwd=home, UNIFIED_CHECKPOINT="1", ACCELERATE_USE_CPU="1") == "cpu\n"
+    pip(home, "uninstall", "--yes", "unified_ckpt")
+    assert [file.name for file in packages.iterdir() if file.name != "__pycache__"] == ["z_dependencies.pth"]
+
+
+@pytest.mark.slow
+def test_the_variable_works_in_an_editable_install(sources, dependencies, tmp_path):
+    check_the_variable_and_uninstall(tmp_path, install(sources["editable"], tmp_path, dependencies))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_an_installed_copy_trains_resumes_and_exports(kind, sources, dependencies, tmp_path):
     home = tmp_path / "environment"
-    venv.create(home, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    (packages / "dependencies.pth").write_text(f"{dependencies}\n")
-    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", sources[kind], cwd=tmp_path)
+    packages = install(sources[kind], home, dependencies)
     assert (packages / "unified_ckpt/py.typed").exists()
     run(home / "bin/python", shutil.copy(ROOT / "tests/scripts/installed.py", tmp_path), cwd=tmp_path)
     run(home / "bin/unified-ckpt", "export", "resumed", "--optimizer", "optimizer.pt", cwd=tmp_path)
@@ -108,3 +143,4 @@ def test_an_installed_copy_trains_resumes_and_exports(kind, sources, dependencie
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
     torch.testing.assert_close({n: slots["exp_avg"] for n, slots in exported["state"].items()}, resumed, rtol=0, atol=0)
     assert unified_ckpt.open(tmp_path / "resumed").world_size == 1
+    check_the_variable_and_uninstall(home, packages)

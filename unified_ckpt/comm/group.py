@@ -15,7 +15,7 @@ import torch.distributed as dist
 import xxhash
 
 from unified_ckpt import errors
-from unified_ckpt.comm import backends
+from unified_ckpt.comm import backends, roll_call
 from unified_ckpt.comm.messages import Combine, Failure, Messenger, describe
 from unified_ckpt.comm.routes import DeviceLinks, Members, plan_hops
 from unified_ckpt.errors import CheckpointError, RankError
@@ -48,6 +48,7 @@ class RankGroup:
         self._agreed_error: CheckpointError | None = None
         if self.size > 1:
             backends.check_backend()
+            roll_call.confirm(timeout)
             store = dist.PrefixStore(self._STORE_PREFIX, dist.distributed_c10d._get_default_store())
             self._messenger = Messenger(store, self.rank, self.size, timeout)
 

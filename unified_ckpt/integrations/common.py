@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,16 +12,17 @@ from typing import Any
 
 import torch
 
+from unified_ckpt import variable
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import OptionError
+from unified_ckpt.errors import OptionError, log
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.parts import Parts, load_all
 from unified_ckpt.loading.load import Loaded
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.retention import RetentionPolicy
-from unified_ckpt.options import Options
+from unified_ckpt.options import VARIABLE, Options
 from unified_ckpt.planning.replicas import refuse_far
 from unified_ckpt.planning.save_plan import plan_save
 from unified_ckpt.saving import signals
@@ -87,7 +90,17 @@ def check_at_start(
         capture.states.update(states)
         plan = plan_save(comm, capture)
     refuse_far(plan.gaps)
+    if comm.rank == 0:
+        _log_switched_on()
     return plan.catalog
+
+
+@functools.cache
+def _log_switched_on() -> None:
+    """Nothing in a program says so when the variable alone switches us on. Libraries' logs show only warnings."""
+    value = os.environ.get(VARIABLE)
+    if value and variable.normalized(value) != "0":
+        log.warning("unified_ckpt is on (%s=%s): this job writes unified checkpoints.", VARIABLE, value.strip())
 
 
 def resume(
