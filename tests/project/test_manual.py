@@ -33,13 +33,22 @@ def test_links_lead_somewhere(page):
 def test_the_scripts_and_tests_that_a_page_names_exist(page):
     text = PAGES[page].read_text()
     named = re.findall(r"\b(?:scripts|examples|benchmarks|tests)/[\w/]+\.\w+", text)
-    named += [f"tests/{name}" for name in re.findall(r"\btest_\w+\.py", text)]
-    named += [f"{folder}/{name}.py" for folder, name in re.findall(r"-m (benchmarks|tests)\.(\w+)", text)]
-    assert [name for name in named if not (ROOT / name).exists()] == []
+    named += [module.replace(".", "/") for module in re.findall(r"-m ((?:benchmarks|tests)\.[\w.]+)", text)]
+    missing = [name for name in named if not any((ROOT / f"{name}{suffix}").exists() for suffix in ("", ".py"))]
+    missing += [name for name in re.findall(r"\btest_\w+\.py", text) if not any(ROOT.glob(f"tests/**/{name}"))]
+    assert missing == []
 
 
-def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page}.md" for page in PAGES.keys() - {"README"}} <= set(links("README"))
+def test_the_readme_leads_to_the_index_and_that_to_every_page():
+    assert "docs/index.md" in links("README")
+    assert {f"{page}.md" for page in PAGES.keys() - {"README", "index"}} <= set(links("index"))
+
+
+def test_the_architecture_page_names_each_layer_and_only_files_that_exist():
+    package = ROOT / "unified_ckpt"
+    named = set(re.findall(r"`(?!unified_ckpt/)([\w/]+(?:/|\.py))`", prose("architecture")))
+    assert [name for name in named if not (package / name).exists()] == []
+    assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
 
 
 def test_the_public_names_are_those_listed():
@@ -60,3 +69,8 @@ def test_commands_in_the_text_have_the_flags_that_they_are_given():
     for name, rest in quoted:
         known = {flag for parameter in commands[name].params for flag in parameter.opts}
         assert set(re.findall(r"--[\w-]+", rest)) <= known, (name, rest)
+
+
+def test_the_selftests_table_has_its_flags():
+    flags = {flag for parameter in typer.main.get_command(app).commands["selftest"].params for flag in parameter.opts}
+    assert set(re.findall(r"^\| `(--[\w-]+)", prose("selftest"), re.MULTILINE)) == flags

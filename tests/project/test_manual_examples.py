@@ -1,4 +1,5 @@
 """Every block of the manual is run, as it is written, by a test here, or is listed in `NOT_RUN` with the reason.
+The tutorial's are run in order by test_manual_tutorial.py.
 
 A test takes a block by its page and a piece of its text, and gives it the names that a reader would already have.
 """
@@ -30,11 +31,15 @@ from unified_ckpt.importers import FORMATS
 
 NOT_RUN = {
     ("README", "pip install ."): "It installs, and starts this suite. test_packaging.py and .ci/run do the same.",
-    ("architecture", "TEST_ON_GPUS"): "It needs a GPU.",
+    ("contributing", "scripts/setup.sh"): "It starts this suite.",
+    ("contributing", "tests.soak"): "It takes many minutes. test_soak.py and test_model.py run fewer rounds.",
+    ("contributing", "tests.differential"): "It installs packages. test_sample.py runs some of the cases.",
+    ("contributing", "test-standin.sh"): "It compiles the stand-in. .ci/run ends with it.",
     ("format", "unified_manifest.json"): "A listing of files.",
     ("performance", "benchmarks.live"): "A benchmark, which takes minutes and gigabytes.",
+    ("reshard", "torchrun"): "It needs 8 GPUs and the reader's script. The tutorial does the same on CPUs.",
+    ("selftest", "torchrun"): "It needs 8 GPUs. tests/selftest runs it on CPUs.",
     ("storage", "FSSPEC_S3"): "It needs Amazon's key service.",
-    ("storage", "tests.soak"): "It takes many minutes. test_soak.py runs fewer saves.",
     ("trainer", "torchrun"): "It needs 8 GPUs and the reader's script. test_launchers.py runs all three on CPUs.",
 }
 TAKEN = []
@@ -60,7 +65,8 @@ def example(request, tmp_path, monkeypatch):
 
 
 def test_no_block_is_left_out():
-    assert sorted(block(*key) for key in [*TAKEN, *NOT_RUN]) == sorted(blocks())
+    others = [found for found in blocks() if found.page != "tutorial"]
+    assert sorted(block(*key) for key in [*TAKEN, *NOT_RUN]) == sorted(others)
 
 
 @pytest.fixture(scope="module")
@@ -103,13 +109,15 @@ def assert_model(folder, state):
         assert torch.equal(param, state[f"weight/{name}"].to(param.dtype)), name
 
 
-def on_an_engine(example, **names):
-    """The state of a trained engine on 2 ranks before the block and after it."""
+def on_an_engine(example, prepare=None, **names):
+    """The state of a trained engine on 2 ranks, which the block must end with. `prepare` gets the engine first."""
 
     def work():
         engine = make_engine(Layout(2, 2))
         train(engine, range(2))
         before = engine_state(engine)
+        if prepare:
+            prepare(engine)
         example.run(engine=engine, unified_ckpt=unified_ckpt, options={}, **names)
         return before, engine_state(engine)
 
@@ -145,6 +153,96 @@ def test_the_third_way_in(example, saved):
 def test_the_engines_methods(example):
     state = on_an_engine(example)
     assert_same_state(opened_state("checkpoints"), state, skip=["live/"])
+
+
+def save_and_train_on(engine):
+    engine.save_unified("checkpoints")
+    train(engine, [2])
+
+
+@runs("killed-jobs", "load_unified")
+def test_resuming_after_a_kill(example):
+    def prepare(engine):
+        assert example.run(engine=engine, unified_ckpt=unified_ckpt)["client_state"] == {}
+        save_and_train_on(engine)
+
+    on_an_engine(example, prepare)
+
+
+@runs("killed-jobs", "unified-ckpt clean")
+def test_cleaning_a_run(example):
+    for name in ("whole", "unfinished"):
+        unified_ckpt.save(f"runs/a/{name}", nn.Linear(2, 2))
+    Path("runs/a/unfinished/unified_manifest.json").unlink()
+    example.run()
+    assert os.listdir("runs/a") == ["whole"]
+    unified_ckpt.open("runs/a").verify()
+
+
+@runs("change-a-run", "optimizer_settings")
+def test_loads_that_change_a_run(example):
+    on_an_engine(example, save_and_train_on)
+
+
+@runs("retention", "keep_last")
+def test_a_pinned_save_is_not_counted(example):
+    on_an_engine(example, lambda engine: [engine.save_unified("checkpoints", tag=tag) for tag in ("first", "second")])
+    kept = {path.parent.name for path in Path("checkpoints").glob("*/unified_manifest.json")}
+    assert kept == {"end-of-warmup", "second", "global_step2"}
+
+
+@runs("several-models", "save_unified")
+def test_saving_parts(example):
+    def work():
+        actor, critic = (make_engine(Layout(1, 2), seed=seed) for seed in (0, 1))
+        train(critic, range(2))
+        example.run(unified_ckpt=unified_ckpt, engine=actor, critic_engine=critic, ema_model=nn.Linear(2, 2))
+        return engine_state(critic)
+
+    state, parts = run_ranks(1, work)[0], unified_ckpt.open("checkpoints").parts
+    assert parts.keys() == {"critic", "ema"} and parts["critic"].step == 2
+    assert all(torch.equal(parts["critic"].weights[key[7:]], state[key]) for key in state if key.startswith("weight/"))
+
+
+@runs("several-models", "register_for_checkpointing")
+def test_registering_a_part_with_trainer(example):
+    def trainer_for(steps):
+        args = arguments("runs/a", "plain", max_steps=steps)
+        return transformers.Trainer(models.build(models.llama, steps), args, train_dataset=Samples())
+
+    def work():
+        unified_ckpt.enable()
+        first, saved_ema, ema = trainer_for(1), nn.Linear(2, 2), nn.Linear(2, 2)
+        first.register_for_checkpointing(ema=saved_ema)
+        first.train()
+        example.run(trainer=trainer_for(2), ema_model=ema)
+        assert torch.equal(ema.weight, saved_ema.weight)
+
+    run_ranks(1, work)
+
+
+@runs("several-models", "--part")
+def test_getting_one_model_out(example):
+    critic = nn.Linear(3, 1)
+    optimizer = torch.optim.AdamW(critic.parameters())
+    critic(torch.ones(3)).backward()
+    optimizer.step()
+    unified_ckpt.save("checkpoints", nn.Linear(2, 2), parts={"critic": (critic, optimizer)})
+    example.run()
+    exported = torch.load("critic.pt", weights_only=True)["state"]
+    assert torch.equal(exported["weight"]["exp_avg"], optimizer.state[critic.weight]["exp_avg"])
+    assert torch.equal(unified_ckpt.open("critic-alone").weights["weight"], critic.weight)
+
+
+@runs("reshard", "--ranks")
+def test_asking_about_another_rank_count(example, saved):
+    assert "resumes    yes, on 5 rank(s)" in command(*example.text.split()[1:])
+
+
+@runs("optimizer-file", "unified-ckpt export")
+def test_exporting_the_optimizer_file(example, saved):
+    example.run()
+    assert_exported("optimizer.pt", saved)
 
 
 @runs("background-saves", "async_save")
