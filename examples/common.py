@@ -3,9 +3,13 @@
 import atexit
 import os
 import time
+import warnings
 from pydoc_data.topics import topics
 
 import torch
+
+# DeepSpeed calls two collectives that torch has renamed, and torch would say so a hundred times in each step.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 ON_CPU = not torch.cuda.is_available()
 if ON_CPU:
