@@ -145,7 +145,7 @@ def _judge_other_ranks(runs, verdict):
     saved, resharded = runs.traces[OURS], runs.traces[RESHARDED]
     if resharded.refusal:
         verdict.other_ranks, verdict.note = "same cut", resharded.refusal
-        verdict.faults += _refusal_faults(saved, resharded)
+        verdict.faults += _refusal_faults(runs.case, saved, resharded)
         return
     verdict.other_ranks = "reshards"
     if changed := state.differences(resharded.state, saved.state):
@@ -171,11 +171,14 @@ def _training_faults(runs, resharded, goal):
             yield f"the loss is {gap:.2g} off, and that of an unbroken run {allowed:.2g}"
 
 
-def _refusal_faults(saved, refused):
-    if not saved.bound_to_shards:
+def _refusal_faults(case, saved, refused):
+    bound = saved.bound_to_shards
+    if not bound and case.subject.quantizes_by_size and case.backend != "ddp":
+        bound = ["exp_avg", "state1"]
+    if not bound:
         yield f"state that can be resharded was refused: {refused.refusal}"
-    elif not any(name in refused.refusal for name in saved.bound_to_shards):
-        yield f"the refusal names none of {saved.bound_to_shards[:9]}: {refused.refusal}"
+    elif not any(name in refused.refusal for name in bound):
+        yield f"the refusal names none of {bound[:9]}: {refused.refusal}"
     if not refused.untouched:
         yield "the weights changed before the refusal"
 

@@ -35,6 +35,7 @@ MODULES = {
 
 def _optim_value(value):
     settings = {"optim": value}
+    low_bit = "4bit" in value or "8bit" in value
     if value.startswith(("galore", "apollo")):
         # The projection is renewed at the fourth step, so one step after the resume uses the saved one.
         settings |= {"optim_target_modules": ["self_attn", "mlp"], "optim_args": "rank=4,update_proj_gap=3"}
@@ -43,7 +44,8 @@ def _optim_value(value):
     return Subject(
         f"optim={value}",
         settings,
-        model=wide_llama if "4bit" in value or "8bit" in value else models.llama,
+        model=wide_llama if low_bit else models.llama,
+        quantizes_by_size=low_bit,
         needs=tuple(module for word, module in MODULES.items() if word in value)[:1],
         # Trainer refuses the layerwise ones in a distributed run.
         backends=("plain",) if value.endswith("layerwise") else BACKENDS,
@@ -86,7 +88,7 @@ LIBRARIES = [
     _library("dadaptation:DAdaptLion", 1.0, d0=1e-3),
     _library("schedulefree:AdamWScheduleFreeReference"),
     _library("schedulefree:ScheduleFreeWrapper", wraps="torch.optim:RMSprop"),
-    _library("torchao.optim:AdamWFp8", subject={"model": wide_llama}),
+    _library("torchao.optim:AdamWFp8", subject={"model": wide_llama, "quantizes_by_size": True}),
     _library("timm.optim.adafactor_bv:AdafactorBigVision"),
     _library("timm.optim.adan:Adan"),
     _library("timm.optim.kron:Kron", deterministic=True),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
 from tests.support import models
@@ -136,15 +137,26 @@ def test_dropout_is_exact_on_the_same_ranks_and_each_rank_has_a_repeatable_strea
     assert [(r.extra, r.losses) for r in first] == [(r.extra, r.losses) for r in again]
 
 
-def test_grouping_by_length_is_exact_on_the_same_layout_and_warned_of_on_another(tmp_path):
-    settings = {"train_sampling_strategy": "group_by_length", "data": [Samples()[n] for n in range(60)]}
+def test_grouping_by_length_gives_each_step_its_samples_on_any_layout(tmp_path):
+    def of_some_length(number):
+        return {name: ids[: 3 + number * 7 % 4] for name, ids in Samples()[number].items()}
+
+    def padded(samples):
+        fill = {"input_ids": 0, "labels": -100}
+        return {name: pad_sequence([s[name] for s in samples], True, value) for name, value in fill.items()}
+
+    settings = {"train_sampling_strategy": "group_by_length", "data": list(map(of_some_length, range(60)))}
+    settings["trainer_keywords"] = {"data_collator": padded}
     unbroken = run_trainer(2, tmp_path / "run", **settings)
     same = resumed_copy(tmp_path, 6, 2, "ddp", **settings)
     assert_same_run(same, unbroken, after=6, tolerance=0)
     assert not same.warnings
     other = resumed_copy(tmp_path, 3, 3, "ddp", **settings)
-    assert any("LengthGroupedSampler may depend on" in line for line in other.warnings)
+    assert not any("may repeat" in line for line in other.warnings)
+    assert [other.samples[step] for step in (4, 5)] == [unbroken.samples[step] for step in (4, 5)]
     assert other.seen(after=5) == dict.fromkeys(range(60), 1)
+    again = run_trainer(1, tmp_path / "again", resume=str(tmp_path / "resumed" / "checkpoint-6"), **settings)
+    assert again.samples == {step: other.samples[step] for step in range(7, 11)}
 
 
 def test_persistent_workers_do_not_change_a_later_epochs_order(tmp_path):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, SeedableRandomSampler, skip_first_batches
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from unified_ckpt.integrations.trainer import trl_trainers
 from unified_ckpt.integrations.trainer.position import DataPosition, ceil_div, deal
 
 
@@ -31,8 +33,14 @@ class LoaderInfo:
         self.drop_last = getattr(batch_sampler, "drop_last", False)
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
         plain = type(batch_sampler) is BatchSampler and batch_sampler.batch_size == batch_size
+        # Such a sampler's order is made for the batches, and must not be dealt out in others.
+        self.repeats_prompts = trl_trainers.repeats_prompts(self.sampler)
         # Whether batches are consecutive runs of the sampler's order, which we can deal out ourselves.
-        self.portable = plain and isinstance(loader, DataLoaderShard) and not (self.streamed or wrapped_later)
+        self.portable = (
+            plain
+            and isinstance(loader, DataLoaderShard)
+            and not (self.streamed or self.repeats_prompts or wrapped_later)
+        )
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -41,6 +49,16 @@ class LoaderInfo:
     @shuffle_seed.setter
     def shuffle_seed(self, seed: int) -> None:
         self.sampler.initial_seed = seed
+
+    @property
+    def length_group(self) -> int | None:
+        """Under `group_by_length`, the number that decides how many samples are sorted together."""
+        shuffles_with_torch = type(self.sampler) is LengthGroupedSampler and self.sampler.generator is None
+        return self.sampler.batch_size if shuffles_with_torch else None
+
+    @length_group.setter
+    def length_group(self, size: int) -> None:
+        self.sampler.batch_size = size
 
     def epoch_samples(self, micro_total: int, micro_batches: int | None) -> int | None:
         """The samples that an epoch trains on, padding included. None if the loader has no length."""

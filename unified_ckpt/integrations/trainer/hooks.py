@@ -23,7 +23,7 @@ from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.trainer import batches, folders, saving
+from unified_ckpt.integrations.trainer import folders, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
 from unified_ckpt.manager.naming import TRAINER
@@ -115,7 +115,7 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
     session = Session(trainer, options)
     with ExitStack() as stack:
         if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
-            stack.enter_context(batches.applied(trainer, session.resume_from(*found)))
+            stack.enter_context(session.resuming(*found))
             resume_from_checkpoint = _trainer_folder(found[0])
         trainer._unified_session = session if session.saves or session.source else None
         if trainer._unified_session:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unified_ckpt.integrations.trainer import foreign_run
+from unified_ckpt.integrations.trainer import foreign_run, trl_trainers
 from unified_ckpt.integrations.trainer.data import LoaderInfo
 from unified_ckpt.integrations.trainer.position import Batch, DataPosition, continued
 from unified_ckpt.source import Source
@@ -29,6 +29,11 @@ class ResumedCheckpoint:
         record = self.section.get("course")
         saved = DataPosition.from_record(record) if record else self._position_of_stock(fresh, loader)
         position = continued(saved, fresh, loader.drop_last, loader.portable)
+        if loader.length_group and self.section.get("length_group"):
+            # Trainer takes it from one rank's share of the global batch, and another number gives another order.
+            loader.length_group = self.section["length_group"]
+        if loader.repeats_prompts:
+            trl_trainers.skip_shuffles(loader.sampler, position.epoch)
         warnings = list(self._warnings(saved, position, loader))
         seed = self.section.get("shuffle_seed")
         if seed is not None and loader.shuffle_seed not in (None, seed):
@@ -55,6 +60,13 @@ class ResumedCheckpoint:
         start = replace(fresh, batch=batch, epoch_samples=samples, last_step=last, schedule_steps=last)
         return start.after(state["global_step"])
 
+    def _order_is_kept(self, loader: LoaderInfo) -> bool:
+        """Whether a sampler whose order depends on the batch settings has been given those that it was saved with."""
+        if loader.repeats_prompts and (record := self.section.get("generation")):
+            saved = trl_trainers.Generation(*record["used"])
+            return trl_trainers.generation_size(loader.sampler) == saved.batch_size
+        return loader.portable and bool(loader.length_group and self.section.get("length_group"))
+
     def _warnings(self, saved: DataPosition, position: DataPosition, loader: LoaderInfo) -> Iterator[str]:
         path = self.source.path
         if saved.dataset_length != position.dataset_length:
@@ -62,7 +74,8 @@ class ResumedCheckpoint:
                 f"The dataset had {saved.dataset_length} samples when {path} was saved, and has "
                 f"{position.dataset_length} now. Its order has changed, so this epoch may repeat and skip samples."
             )
-        if caveat := loader.caveat(resized=saved.batch != position.batch):
+        resized = saved.batch != position.batch and not self._order_is_kept(loader)
+        if caveat := loader.caveat(resized):
             yield f"The rest of this epoch may repeat and skip samples: {caveat}."
         if position.step >= position.last_step:
             yield (

@@ -24,7 +24,7 @@ from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
 from unified_ckpt.integrations.trainer import folders, hub
-from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session, registered_parts
+from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.registry import settle
@@ -61,7 +61,7 @@ def _check(session: Session) -> None:
         catalog = check_at_start(comm, job, options, _frozen_base(comm, job), {})
         if comm.rank == 0 and options.save_model_weights:
             model_folder.model_outputs(unwrap(job.module), catalog)
-        for part in contents_of(comm, registered_parts(session.trainer)).values():
+        for part in contents_of(comm, session.parts()).values():
             check_at_start(comm, cast(Job, part.adapter), options, (), {})
         if session.trainer.args.save_strategy != "no" or options.remote_dir:
             manager = folders.run_manager(comm, run_folder(session, session.trial))
@@ -91,7 +91,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         record = comm.broadcast({"state": state, **session.record()})
         states = {sections.TRAINER: record, EPOCH_RNG: session.epoch_rng}
         main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
-        parts = contents_of(comm, registered_parts(trainer), optimizer=not args.save_only_model)
+        parts = contents_of(comm, session.parts(), optimizer=not args.save_only_model)
         best = os.path.basename(trainer.state.best_model_checkpoint or name)
         manager = folders.run_manager(comm, root, args.save_total_limit, spared=[best])
         manager.save(Target(name), {None: main, **parts}, options)

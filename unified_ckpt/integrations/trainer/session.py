@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from unified_ckpt.importers.huggingface.trainer import batch_by_epoch
 from unified_ckpt.integrations import compatibility, pacing
 from unified_ckpt.integrations.parts import Parts, load_all
 from unified_ckpt.integrations.patching import Patches
-from unified_ckpt.integrations.trainer import batches, foreign_run
+from unified_ckpt.integrations.trainer import batches, foreign_run, trl_trainers
 from unified_ckpt.integrations.trainer.position import Batch, DataPosition
 from unified_ckpt.integrations.trainer.progress import Progress
 from unified_ckpt.integrations.trainer.resumed_position import ResumedCheckpoint
@@ -57,6 +58,7 @@ class Session:
         self.comm = RankGroup(self.options.timeout)
         # The batch settings in the user's arguments. A resumed run may train with others.
         self.configured_batch = batches.current(trainer)
+        self.configured_generation = trl_trainers.Generation.of(trainer)
         # The checkpoint being resumed, its Trainer section, and its state once it is loaded.
         self.source: Source | None = None
         self.saved: dict[str, Any] = {}
@@ -100,10 +102,32 @@ class Session:
         """The state of torch's generator from which this epoch's order was drawn."""
         return self.progress.epoch_rng if self.progress else torch.get_rng_state()
 
-    def resume_from(self, source: Source, saved: dict[str, Any]) -> Batch:
-        """Take `source`, whose Trainer section is `saved`, to resume from. Returns the batch settings to train with."""
+    def parts(self) -> dict[str, Any]:
+        """What is saved and loaded with the model: what the user has registered, and TRL's moving reference."""
+        registered = registered_parts(self.trainer)
+        reference = trl_trainers.moving_reference(self.trainer)
+        if reference is None or any(part is reference for part in registered.values()):
+            return registered
+        return {trl_trainers.REFERENCE: reference} | registered
+
+    @contextmanager
+    def resuming(self, source: Source, saved: dict[str, Any]) -> Iterator[None]:
+        """Take `source`, whose Trainer section is `saved`, to resume from, with batch settings that suit it."""
         self._require_hooks()
         self.source, self.saved = source, saved
+        batch = self._resumed_batch(source, saved)
+        generation = self.configured_generation
+        if generation:
+            trl_trainers.count_prompts(self.trainer, saved)
+            if saved.get("batch") and not (self._why_batch_changes or self.foreign_program):
+                generation, batch = trl_trainers.resumed_generation(generation, self.configured_batch, batch, saved)
+        if batch != self.configured_batch:
+            before = Batch(**saved["batch"])
+            self.comm.warn(f"Keeping the global batch of {before.total}: saved as {before}, resuming as {batch}.")
+        with batches.applied(self.trainer, batch), trl_trainers.applied(self.trainer, generation):
+            yield
+
+    def _resumed_batch(self, source: Source, saved: dict[str, Any]) -> Batch:
         configured = self.configured_batch
         if not saved.get("batch") and has_length(self.trainer.train_dataset):
             saved["batch"] = batch_by_epoch(saved, len(self.trainer.train_dataset))
@@ -118,8 +142,6 @@ class Session:
         fits = before.per_device if self.trainer.args.auto_find_batch_size else configured.per_device
         policy = self.options.global_batch
         batch, self._why_batch_changes = batches.choose(configured, before, configured_before, policy, fits)
-        if batch != configured:
-            self.comm.warn(f"Keeping the global batch of {before.total}: saved as {before}, resuming as {batch}.")
         return batch
 
     def plan(self, loader: Any, micro_batches: int | None, last_step: int, sequence_parallel: bool) -> Progress:
@@ -154,7 +176,7 @@ class Session:
             if self.foreign_program:
                 schedule = foreign_run.own_schedule(self.comm, job, self.source, self.foreign_program)
             with schedule:
-                parts = registered_parts(self.trainer)
+                parts = self._parts_to_load(self.source)
                 self.match = load_all(self.comm, job, parts, self.source, self.request())[None].match
         if self.progress is None or job.scheduler is None:
             return
@@ -163,6 +185,17 @@ class Session:
             self._start_optimizer_afresh(job, self.match, position)
         if position.rescaled:
             pacing.set_pace(job.scheduler, pacing.Pace(position.schedule_at, position.schedule_rate))
+
+    def _parts_to_load(self, source: Source) -> dict[str, Any]:
+        parts, name = dict(self.parts()), trl_trainers.REFERENCE
+        # The user did not ask for it, so its absence from a stock or an earlier checkpoint refuses nothing.
+        if name in parts and name not in source.parts and name not in registered_parts(self.trainer):
+            del parts[name]
+            self.comm.warn(
+                f"{source.path} does not hold the reference model, which sync_ref_model had moved. "
+                "It starts again from the weights that it was built with."
+            )
+        return parts
 
     def load_late(self, parts: Parts) -> None:
         """Parts that are registered after the load, but before the run has moved on from the checkpoint."""
@@ -211,6 +244,7 @@ class Session:
             "course": None,
             "seeds": (args.seed, args.data_seed),
             "shuffle_seed": None,
+            "generation": trl_trainers.generation_record(self.trainer, self.configured_generation),
         }
         if self.progress is None:
             return section
@@ -222,5 +256,6 @@ class Session:
             "batch": position.batch._asdict(),
             "course": position.record(),
             "shuffle_seed": self.progress.loader_info.shuffle_seed,
+            "length_group": self.progress.loader_info.length_group,
             "epoch_end_due": epoch_end_due,
         }
