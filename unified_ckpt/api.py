@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -122,9 +123,11 @@ def load(
     comm = rank_group_for(Options(), options)
     with comm.operation("load"):
         chosen = Options().updated(options, "load()")
-        resuming = load_optimizer_states and job_for(model, optimizer).param_groups() is not None
+        has_optimizer = job_for(model, optimizer).param_groups() is not None
+        resuming = load_optimizer_states and has_optimizer
         request = with_options(Request(optimizer=load_optimizer_states, rng=resuming, strict=strict), chosen)
-        loaded = resume(comm, lambda: job_for(model, optimizer, scheduler, scaler), parts, path, None, request)
+        make_job = partial(job_for, model, optimizer, scheduler, scaler)
+        loaded = resume(comm, make_job, parts, path, None, request, has_optimizer)
     return loaded.path, loaded.client_state
 
 

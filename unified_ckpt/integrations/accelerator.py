@@ -29,6 +29,7 @@ from unified_ckpt.integrations.common import (
 from unified_ckpt.integrations.parts import contents_of, load_all
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.prepared_models import prepared
+from unified_ckpt.manager import stock_saves
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import ACCELERATE
@@ -37,7 +38,7 @@ from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
 from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Match, Request, Source, Spelling
-from unified_ckpt.storage import open_store
+from unified_ckpt.storage import Store, open_store
 
 # The section in which each model records how its scheduler is stepped.
 _SCHEDULE = "part"
@@ -100,11 +101,16 @@ def _numbered_run(accelerator: Any, comm: RankGroup, options: Options) -> Checkp
 
 def _next_numbered(manager: CheckpointManager, project: Any) -> Target:
     """A run that has gone back to an earlier checkpoint goes on after those that it has left."""
-    while MANIFEST in manager.locator.entries(folder := manager.root.child(f"checkpoint_{project.iteration}")):
+    while _holds_a_save(manager, folder := manager.root.child(f"checkpoint_{project.iteration}")):
         if not manager.has_resumed():
             raise OptionError(f"{folder.location} exists. Resume with load_state, or set a later iteration.")
         project.iteration += 1
     return Target(f"checkpoint_{project.iteration}")
+
+
+def _holds_a_save(manager: CheckpointManager, folder: Store) -> bool:
+    names = manager.locator.entries(folder)
+    return MANIFEST in names or stock_saves.may_hold_one(names)
 
 
 def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -172,6 +178,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
         processes = count_processes(manager.locator.entries(folder)) if folder else 0
     result = original(accelerator, input_dir, *args, **kwargs)
     if _options(accelerator) is not None:
+        manager.note_stock_resume()
         _carry_on_from_stock(accelerator, comm, processes)
     return result
 

@@ -110,8 +110,12 @@ def resume(
     location: Location,
     tag: str | None,
     request: Request,
+    has_optimizer: bool = True,
 ) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
     return CheckpointManager(comm, open_store(location)).resume(
-        tag, lambda source: load_all(comm, make_job(), parts, source, request)[None], continues=request.progress
+        tag,
+        lambda source: load_all(comm, make_job(), parts, source, request)[None],
+        continues=request.progress,
+        has_optimizer=has_optimizer,
     )

@@ -48,6 +48,9 @@ class ManagedSave:
         self._folder = target.folder_in(root)
         # A tag may have a slash, and is then counted among the saves beside it.
         self._siblings, self._name = self._folder.parent()
+        if target.tag is None and len(comm.distinct(self._name)[0]) > 1:
+            # Each node has its own name for the folder, and a survey needs one that all share.
+            self._siblings, self._name = self._folder, "."
         self._line = registry.line_in(self._siblings)
         self._views = FolderViews(comm, self._folder)
         self._before, left = self._make_room(comm)

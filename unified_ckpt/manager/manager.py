@@ -56,9 +56,18 @@ class CheckpointManager:
         return self._locator
 
     def resume(
-        self, tag: str | None, use: Callable[[Source], T], *, continues: bool = True, verify_first: bool = False
+        self,
+        tag: str | None,
+        use: Callable[[Source], T],
+        *,
+        continues: bool = True,
+        has_optimizer: bool = True,
+        verify_first: bool = False,
     ) -> T:
-        """As `Locator.use_first`. Unless only weights are loaded, the run `continues` from the save that was used."""
+        """As `Locator.use_first`. Unless only weights are loaded, the run `continues` from the save that was used.
+
+        A model with no optimizer, such as one to evaluate, takes only weights from a save that has one.
+        """
         used = []
 
         def noting(source: Source) -> T:
@@ -70,13 +79,22 @@ class CheckpointManager:
         except CheckpointNotFoundError:
             self.note_nothing_found(tag)
             raise
-        if continues:
+        if continues and (has_optimizer or used[-1].optimizer is None):
             _note_resume(used[-1], self.locator.search(tag))
         return result
 
+    def note_stock_resume(self) -> None:
+        """Another program's loader has resumed from the folder or, where saves are numbered, from the newest in it."""
+        search, folder = self.locator.search(None), self.root
+        if self.naming.pattern is not None and search.ranking and search.candidates:
+            folder = search.candidates[0].store
+            for warning in search.ranking.warnings(search.candidates[0].name, ()):
+                self.comm.warn(warning)
+        registry.note_resume(folder, Save.by_name(folder.parent()[1]))
+
     def note_nothing_found(self, tag: str | None) -> None:
         """From here on, the run has no say over a save that turns up in the folder."""
-        registry.started_afresh.add(place_of(self.root if tag is None else self.root.child(tag)))
+        registry.started_afresh[place_of(self.root if tag is None else self.root.child(tag))] = self.naming
         ranking = self.locator.search(tag).ranking
         if self.comm.broadcast(not registry.line_in(self.root).looked):
             registry.take_stock(ranking.survey if ranking and tag is None else self._survey(self.locator.views))
@@ -96,7 +114,7 @@ class CheckpointManager:
         if self.comm.broadcast(not line.looked):
             registry.take_stock(self._survey(FolderViews(self.comm, self.root)))
             if not line.resumed_here:
-                registry.started_afresh.add(place_of(self.root))
+                registry.started_afresh[place_of(self.root)] = self.naming
 
     def save(self, target: Target, models: Models, options: Options) -> Saved:
         """Commit all the models as one checkpoint, at once or in the background, and then apply retention."""
@@ -107,6 +125,8 @@ class CheckpointManager:
             path = target.folder_in(self.root).location
             call = {"tag": target.tag, "pin": target.pinned, "parts": [name for name in models if name is not None]}
             comm.reduce(call | {name: getattr(options, name) for name in _AGREED}, _check_equal)
+            # As in DeepSpeed, it is rank 0 that says whether `latest` moves.
+            target = Target(**comm.broadcast(asdict(target)))
             for contents in models.values():
                 contents.adapter.check_between_steps()
             # The working directory may change while a background save runs.

@@ -54,6 +54,10 @@ class Ranking:
         for save in self.places.values():
             if save.name not in (name, *tried) and not save.aside and (reason := self._reason(taken, save)):
                 paths[self.survey.root.path(save.name)] = reason
+        for folder in self.survey.folders.values():
+            other = folder.save
+            if folder.name not in self.places and other and not other.aside and other.comes_after(taken):
+                paths[folder.store.location] = "which was saved later, because the numbered folders beside it go first"
         reasons = dict.fromkeys(paths.values())
         return [f"Passing over {some(path for path in paths if paths[path] == why)}, {why}." for why in reasons]
 

@@ -16,6 +16,7 @@ from collections.abc import Hashable
 
 from unified_ckpt.format.manifest import new_save_id
 from unified_ckpt.manager.descent import Line, Save
+from unified_ckpt.manager.naming import Naming
 from unified_ckpt.manager.survey import Survey
 from unified_ckpt.saving.background import Pending
 from unified_ckpt.saving.pool import StagingPool
@@ -43,8 +44,9 @@ class Registry:
         self.lines: dict[str, Line] = {}
         # The line that last saved or resumed. One that starts in another folder goes on from it.
         self.recent = Line()
-        # The places where the process has started afresh. A save that turns up there later was out of its sight.
-        self.started_afresh: set[str] = set()
+        # The places where the process has started afresh, and the names that it looked for in each.
+        # A save that turns up later under such a name was out of its sight.
+        self.started_afresh: dict[str, Naming] = {}
         self.done_once: set[Hashable] = set()
         self.failed_at_exit = False
 
@@ -52,8 +54,12 @@ class Registry:
         return self.lines.setdefault(place_of(root), self.recent.continued_elsewhere())
 
     def has_started_afresh(self, folder: Store) -> bool:
-        """In the folder, or in one above it."""
-        return any(_is_within(folder, place) for place in self.started_afresh)
+        """In the folder, or in one above it where the search would have taken this one."""
+        for place, naming in self.started_afresh.items():
+            name_there = place_of(folder).removeprefix(place).lstrip("/").partition("/")[0]
+            if _is_within(folder, place) and naming.fits(name_there):
+                return True
+        return False
 
     def next_save(self, root: Store, name: str) -> Save:
         self.highest = new_save_id(after=self.highest)
@@ -67,7 +73,9 @@ class Registry:
         self.recent = self.line_in(folder.parent()[0])
         self.recent.resume_from(save)
         self.highest = max(self.highest, save.id if save.has_id else "")
-        self.started_afresh = {place for place in self.started_afresh if not _is_within(folder, place)}
+        self.started_afresh = {
+            place: naming for place, naming in self.started_afresh.items() if not _is_within(folder, place)
+        }
 
     def first_time(self, what: Hashable) -> bool:
         first = what not in self.done_once
