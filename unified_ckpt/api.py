@@ -82,7 +82,7 @@ def save(
         manager, target = manager_for_path(comm, path, RetentionPolicy(chosen.keep_last), parse_switch(pin, "pin"))
         states = {} if client_state is None else {sections.CLIENT_STATE: client_state}
         main = Contents(job, states, omit=job.frozen_names() if exclude_frozen_parameters else (), step=step)
-        further = contents_of(comm, parts, exclude_frozen=exclude_frozen_parameters)
+        further = contents_of(comm, parts, exclude_frozen_with=job if exclude_frozen_parameters else None)
         return manager.save(target, {None: main, **further}, chosen)
 
 

@@ -41,6 +41,8 @@ class StatefulJob(TorchJob):
     def to_save(cls, comm: RankGroup, owner: Any) -> StatefulJob:
         state = owner.state_dict()
         found = dict(_tensors_in(state))
+        if any(tensor.shape == (0,) for tensor in found.values()):
+            _refuse_partitioned_modules(owner)
         paths = {_name_of(path): path for path, tensor in found.items() if tensor.layout == torch.strided}
         forms = comm.distinct([(name, tuple(found[p].shape), str(found[p].dtype)) for name, p in paths.items()])[0]
         # A tensor that some rank lacks, or holds in another shape, stays in that rank's own section.
@@ -85,6 +87,16 @@ class StatefulJob(TorchJob):
         section = match.states[SECTION]
         loaded = {path: self._tensors[name] for name, path in section["paths"].items()}
         self._owner.load_state_dict(_mapped(section["state"], loaded.get))
+
+
+def _refuse_partitioned_modules(owner: Any) -> None:
+    """The state dict of such a module has empty tensors, which would be saved and loaded without complaint."""
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, torch.nn.Module) and any(hasattr(param, "ds_tensor") for param in value.parameters()):
+            raise UnsupportedError(
+                f"Cannot store the {type(owner).__name__}: ZeRO-3 has partitioned its {name!r}, so its state dict "
+                "is empty. Give that module or engine as the part."
+            )
 
 
 def _name_of(path: Path) -> str:

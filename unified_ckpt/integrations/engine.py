@@ -125,7 +125,7 @@ def _save(
         job = make_job()
         states = {} if client_state is None else {sections.CLIENT_STATE: client_state}
         main = Contents(job, states, omit=job.frozen_names() if exclude_frozen_parameters else ())
-        further = contents_of(comm, parts, exclude_frozen=exclude_frozen_parameters)
+        further = contents_of(comm, parts, exclude_frozen_with=job if exclude_frozen_parameters else None)
         return manager.save(target, {None: main, **further}, chosen)
 
 

@@ -37,13 +37,14 @@ def checked(parts: Parts | None) -> dict[str, Any]:
 
 
 def contents_of(
-    comm: RankGroup, parts: Parts | None, *, optimizer: bool = True, exclude_frozen: bool = False
+    comm: RankGroup, parts: Parts | None, *, optimizer: bool = True, exclude_frozen_with: Job | None = None
 ) -> dict[str | None, Contents]:
+    """`exclude_frozen_with` is the main model, if frozen weights are to be left out."""
     models: dict[str | None, Contents] = {}
     for name, part in _agreed(comm, parts).items():
         job = _job_of(part) or StatefulJob.to_save(comm, part)
         # A model that is all frozen, such as an average of the weights, is a part because its weights change.
-        trains = exclude_frozen and any(param.requires_grad for param in job.module.parameters())
+        trains = exclude_frozen_with is not None and _trains_by_itself(job, exclude_frozen_with)
         models[name] = Contents(job, optimizer=optimizer, omit=job.frozen_names() if trains else ())
     return models
 
@@ -94,9 +95,16 @@ def _present(comm: RankGroup, parts: dict[str, Any], source: Source, request: Re
     return {name: part for name, part in parts.items() if name not in missing}
 
 
+def _trains_by_itself(job: Job, main: Job) -> bool:
+    """A helper that averages weights often holds the main model beside its own frozen copy."""
+    of_main = {id(param) for param in main.module.parameters()}
+    return any(param.requires_grad and id(param) not in of_main for param in job.module.parameters())
+
+
 def _is_model(part: Any) -> bool:
     if isinstance(part, tuple | list) and len(part) in (2, 3):
-        return isinstance(part[0], torch.nn.Module)
+        model, optimizer = part[:2]
+        return isinstance(model, torch.nn.Module) and (optimizer is None or hasattr(optimizer, "param_groups"))
     return isinstance(part, torch.nn.Module)
 
 
