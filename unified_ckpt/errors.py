@@ -23,6 +23,11 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
 class CorruptCheckpointError(CheckpointError):
     """A file of the checkpoint is missing, truncated or changed."""
 
+    def __init__(self, *args: object, offset: int = 0) -> None:
+        super().__init__(*args)
+        # Of a read that failed: nothing is wrong with its bytes before this one of the file.
+        self.offset = offset
+
 
 class FormatVersionError(CheckpointError):
     """A newer release wrote the checkpoint."""

@@ -87,6 +87,8 @@ class Options(BaseModel):
     async_memory: AsyncMemory | None = None
     # How many checkpoints of a run to keep. None, or "all", keeps them all.
     keep_last: Annotated[Count | None, BeforeValidator(_all_as_none)] = None
+    # On node-local disks, how many other nodes also keep each rank's file.
+    peer_copies: Annotated[int, BeforeValidator(_not_a_bool), Field(ge=0)] = 0
     # How long a rank waits for the others.
     timeout: Seconds = DEFAULT_TIMEOUT
     # Trainer: each checkpoint also holds the weight files that `from_pretrained` opens.

@@ -359,6 +359,12 @@ def test_disks_and_buckets(example, s3_url, tmp_path):
         assert_same_state(opened_state(f"{place}/run"), state, skip=["live/"])
 
 
+@runs("peer-copies", "peer_copies=1")
+def test_peer_copies(example, tmp_path):
+    state = on_an_engine(example, swaps={"/dev/shm": tmp_path})
+    assert_same_state(opened_state(tmp_path / "run"), state, skip=["live/"])
+
+
 @runs("writing-an-importer", "def recognises")
 def test_the_importer_reads_its_programs_files(example, tmp_path, monkeypatch):
     monkeypatch.setitem(FORMATS, "example", types.SimpleNamespace(**example.run()))

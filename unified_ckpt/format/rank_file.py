@@ -107,13 +107,19 @@ class Entry(NamedTuple):
             if xxhash.xxh3_64_digest(data[at : at + step]) != self.digests[place : place + _DIGEST_BYTES]:
                 raise CorruptCheckpointError(
                     f"{self.path} is damaged: the block at byte {self.offset + start + at:,}, in {self.name}, "
-                    "does not match its checksum."
+                    "does not match its checksum.",
+                    offset=self.offset + start + at,
                 )
 
 
-def parse_index(path: str, file: RankFile, header: bytearray, table: bytearray) -> dict[str, Entry]:
-    if (xxhash.xxh3_64_hexdigest(header), xxhash.xxh3_64_hexdigest(table)) != (file.header_digest, file.table_digest):
+def check_index(path: str, digest: str, data: memoryview) -> None:
+    """Verify a file's header or its table."""
+    if xxhash.xxh3_64_hexdigest(data) != digest:
         raise CorruptCheckpointError(f"{path} is damaged: its index does not match the checksum in the manifest.")
+
+
+def parse_index(path: str, file: RankFile, header: bytearray, table: bytearray) -> dict[str, Entry]:
+    """From bytes that `check_index` has passed."""
     try:
         return _entries(path, file, json.loads(header[8:]), memoryview(table))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

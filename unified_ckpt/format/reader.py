@@ -14,7 +14,15 @@ import xxhash
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import encoded, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
-from unified_ckpt.format.rank_file import PADDING, Entry, entry_name, own_entry_name, parse_index, part_prefix
+from unified_ckpt.format.rank_file import (
+    PADDING,
+    Entry,
+    check_index,
+    entry_name,
+    own_entry_name,
+    parse_index,
+    part_prefix,
+)
 from unified_ckpt.format.relay import Relay
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
 from unified_ckpt.format.views import FolderViews
@@ -43,8 +51,13 @@ class RankFiles:
         ends = {rank: (bytearray(file.header_size), bytearray(file.table_size)) for rank, file in files.items()}
         planned: list[reads.Read] = []
         for rank, (header, table) in ends.items():
-            planned += reads.plan_copy(rank_file(rank), 0, header)
-            planned += reads.plan_copy(rank_file(rank), files[rank].size - len(table), table)
+            name, file = rank_file(rank), files[rank]
+            for offset, into, digest in (
+                (0, header, file.header_digest),
+                (file.size - len(table), table, file.table_digest),
+            ):
+                check = partial(check_index, self.relay.store.path(name), digest)
+                planned.append(reads.Read(name, offset, len(into), check, memoryview(into)))
         self.relay.perform(planned)
         for rank, (header, table) in ends.items():
             index = parse_index(self.relay.store.path(rank_file(rank)), files[rank], header, table)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from unified_ckpt.errors import CorruptCheckpointError, StorageError
 from unified_ckpt.format.rank_file import Entry, block_bytes
 from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes, copy_values, from_bytes
 from unified_ckpt.format.staging import first_accelerator, host_buffer
@@ -20,6 +21,8 @@ from unified_ckpt.storage import Store
 
 # The start and the end of some bytes of an entry.
 ByteRange = tuple[int, int]
+# What may be wrong with one copy of a file, and not with another.
+Fault = CorruptCheckpointError | StorageError
 
 _LEAST_DIRECT_BYTES = 1 << 20  # below this, sharing one read with the neighbours beats saving a copy
 
@@ -106,12 +109,6 @@ def plan_check(file: str, entry: Entry) -> Iterator[Read]:
         yield Read(file, entry.offset + start, stop - start, partial(entry.check, start), again=True)
 
 
-def plan_copy(file: str, offset: int, into: bytearray) -> Iterator[Read]:
-    """The reads that fill `into` with a file's bytes. Verifying them is left to the caller."""
-    for start, stop in chunks(0, len(into)):
-        yield Read(file, offset + start, stop - start, lambda data: None, memoryview(into)[start:stop])
-
-
 def whole_blocks(entry: Entry, start: int, stop: int) -> ByteRange:
     """The range, widened to the blocks that have checksums."""
     block = block_bytes(entry.nbytes)
@@ -184,8 +181,11 @@ def _device_of(reads: Iterable[Read]) -> torch.device | None:
     return next((read.device for read in reads if read.device is not None), None)
 
 
-def perform(store: Store, reads: Sequence[Read]) -> None:
-    """Overlap reading, hashing and copying in a few threads, each with one staging buffer."""
+def perform(store: Store, reads: Sequence[Read], failed: Callable[[Read, Fault], None] | None = None) -> None:
+    """Overlap reading, hashing and copying in a few threads, each with one staging buffer.
+
+    With `failed`, a read that meets damage is handed to it, and the others go on.
+    """
     pending = iter(reads)
     lock, stop = threading.Lock(), threading.Event()
     staging_bytes = max((read.size for read in reads if read.into is None), default=0)
@@ -205,7 +205,10 @@ def perform(store: Store, reads: Sequence[Read]) -> None:
             try:
                 fetch(read.file, read.offset, buffer)
                 read.use(buffer)
-            except BaseException:
+            except BaseException as error:
+                if failed and isinstance(error, Fault):
+                    failed(read, error.with_traceback(None))
+                    continue
                 stop.set()
                 raise
 

@@ -17,15 +17,15 @@ class FolderViews:
 
     def __init__(self, comm: RankGroup, store: Store) -> None:
         self.comm = comm
-        self._view_of_rank = comm.distinct(store.identity())[1]
+        self.view_of_rank = comm.distinct(store.identity())[1]
         # The first rank of each view.
-        self.leaders = [self._view_of_rank.index(view) for view in range(max(self._view_of_rank) + 1)]
+        self.leaders = [self.view_of_rank.index(view) for view in range(max(self.view_of_rank) + 1)]
         self.is_leader = comm.rank in self.leaders
 
     def survey(self, look: Callable[[], Any]) -> list[Any]:
         """What `look` finds in each rank's view, by rank."""
         found, numbers = self.comm.distinct(look() if self.is_leader else None)
-        return [found[numbers[self.leaders[view]]] for view in self._view_of_rank]
+        return [found[numbers[self.leaders[view]]] for view in self.view_of_rank]
 
     def distinct(self, look: Callable[[], Any]) -> list[Any]:
         """The different things that `look` finds, rank 0's first."""

@@ -27,12 +27,13 @@ from unified_ckpt.options import Options
 from unified_ckpt.saving import save as saving
 from unified_ckpt.saving import signals
 from unified_ckpt.saving.background import Saved
+from unified_ckpt.saving.peer_copies import PeerCopies
 from unified_ckpt.saving.save import Models
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Store
 
 T = TypeVar("T")
-_AGREED = ("keep_last", "gather_optimizer", "async_save", "save_master_weights", "optimizer_precision")
+_AGREED = ("keep_last", "gather_optimizer", "async_save", "peer_copies", "save_master_weights", "optimizer_precision")
 
 
 class CheckpointManager:
@@ -134,6 +135,8 @@ class CheckpointManager:
             managed = ManagedSave(comm, root, target, self.naming, self.policy)
             planned = saving.plan(comm, models, options)
             destination = managed.destination([output.name for model in planned.values() for output in model.outputs])
+            if options.peer_copies:
+                destination.peer_copies = PeerCopies(options.peer_copies, registry.pool)
             if not options.async_save:
                 managed.commit(comm, lambda: saving.write(comm, destination, planned, registry.pool))
                 return Saved(path)

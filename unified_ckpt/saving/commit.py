@@ -22,6 +22,7 @@ from unified_ckpt.fragment import Key
 from unified_ckpt.planning.save_plan import SavePlan
 from unified_ckpt.saving import claims, deletion
 from unified_ckpt.saving.gather import Stream, gathered, live_slabs
+from unified_ckpt.saving.peer_copies import PeerCopies
 from unified_ckpt.source import Adapter
 from unified_ckpt.storage import Sink, Store
 
@@ -38,6 +39,7 @@ class Destination:
     pinned: bool = False
     # Further keys of the manifest's `job`.
     run: Mapping[str, str] = field(default_factory=dict)
+    peer_copies: PeerCopies | None = None
 
 
 @dataclass
@@ -78,6 +80,9 @@ def commit(comm: RankGroup, destination: Destination, models: PlannedModels, ent
             disk_leader = _is_disk_leader(comm.rank, data, files[comm.rank]["size"])
             manifest_with = partial(_manifest, destination, models, files)
             copies, derived = _stage_copies(comm, staged, folder, models, manifest_with)
+            if destination.peer_copies:
+                outputs = [output for model in models.values() for output in model.outputs]
+                copies += destination.peer_copies.make(comm, data, [file["size"] for file in files], outputs, staged)
             encoded = manifest_with(derived).encode() if comm.rank == 0 else b""
             if any(comm.all_gather(disk_leader)[1:]):
                 encoded = comm.broadcast(encoded)

@@ -1,4 +1,4 @@
-"""The host buffers and the side streams that a process keeps from one save to the next."""
+"""The host buffers, side streams and connections that a process keeps from one save to the next."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from unified_ckpt.comm.pairs import PairLinks
 from unified_ckpt.format.staging import host_buffer
 from unified_ckpt.options import LEAST_ASYNC_MEMORY
 
@@ -32,6 +33,9 @@ class StagingPool:
         # as a DataLoader worker. This reference keeps a child from freeing any.
         self._pinned: set[torch.Tensor] = set()
         self._streams: dict[torch.device, torch.Stream] = {}
+        # The connections that peer copies travel on, while no save is using them.
+        self._links: list[PairLinks] = []
+        self._parents_links: list[PairLinks] = []
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def borrow(self, *, pinned: bool) -> torch.Tensor:
@@ -64,6 +68,14 @@ class StagingPool:
             self._streams[device] = torch.Stream(device)
         return self._streams[device]
 
+    def borrow_links(self) -> PairLinks | None:
+        with suppress(IndexError):
+            return self._links.pop()
+        return None
+
+    def give_back_links(self, links: PairLinks) -> None:
+        self._links.append(links)
+
     def affordable_bytes(self, ranks_on_host: int) -> int:
         """This rank's part of half the free memory. What the pool already holds counts as free."""
         return (_free_host_bytes() // ranks_on_host + len(self._idle) * BUFFER_BYTES) // 2
@@ -71,6 +83,9 @@ class StagingPool:
     def _start_afresh(self) -> None:
         # A child can use neither its parent's streams nor its pinned memory, which the driver does not map there.
         self._idle, self._streams = [], {}
+        # Freeing a connection waits for its threads, which a child does not have.
+        self._parents_links += self._links
+        self._links = []
 
 
 def _free_host_bytes() -> int:
