@@ -1,0 +1,68 @@
+"""What a framework needs to run DeepSpeed on CPUs, and a look at its state. The same with the switch on and off."""
+
+import atexit
+import gc
+import os
+import runpy
+import time
+from pathlib import Path
+
+import wrapt
+
+# These jobs spend most of their time on imports, and much of that on collections that find nothing.
+gc.set_threshold(200_000)
+# Python runs only one file of this name. That one keeps the launchers' stores on loopback.
+runpy.run_path(str(Path(__file__).parents[2] / "support/site/sitecustomize.py"))
+
+
+@wrapt.when_imported("deepspeed")
+def join_over_gloo(deepspeed):
+    # DeepSpeed would compile this, and the ranks of two jobs would meet in its shared memory.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if "RANK" in os.environ and os.environ["DS_ACCELERATOR"] == "cpu":
+        # On CPUs, Accelerate starts torch's process group but not DeepSpeed's, which ZeRO-3 needs to build a model.
+        deepspeed.init_distributed("gloo")
+        atexit.register(time.sleep, 0.2)  # gloo's threads can abort the interpreter's shutdown
+
+
+@wrapt.when_imported("deepspeed")
+def record_state(deepspeed):
+    """Once, when the engine has `RECORDED_STEP` steps behind it and has not yet taken the next."""
+
+    def step(original, engine, args, kwargs):
+        if os.environ.get("RECORDED_STEP") == str(engine.global_steps):
+            import torch
+
+            from tests.support.oracle import engine_state
+
+            del os.environ["RECORDED_STEP"]
+            state = engine_state(engine)
+            if engine.global_rank == 0:
+                torch.save(state, os.environ["RECORDED_STATE"])
+        return original(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(deepspeed.DeepSpeedEngine, "step", step)
+
+
+@wrapt.when_imported("openrlhf")
+def use_torchs_adam(_):
+    """It asks DeepSpeed for FusedAdam, and the stand-in runs no CUDA kernels."""
+
+    def initialize(original, instance, args, kwargs):
+        kwargs["config"]["optimizer"]["params"]["torch_adam"] = True
+        return original(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper("deepspeed", "initialize", initialize)
+
+
+@wrapt.when_imported("lightning.pytorch.strategies.deepspeed")
+def let_lightning_take_cpus(module):
+    """Its strategy insists on CUDA devices, and gives DeepSpeed a device's index, which a CPU lacks."""
+    from lightning.pytorch.accelerators import CPUAccelerator
+
+    def initialize(original, instance, args, kwargs):
+        return original(*args, **kwargs | {"args": None})
+
+    module.CUDAAccelerator = CPUAccelerator
+    module._validate_device_index_selection = lambda devices: None
+    wrapt.wrap_function_wrapper("deepspeed", "initialize", initialize)
