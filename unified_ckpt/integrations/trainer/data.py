@@ -11,8 +11,12 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, SeedableR
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from unified_ckpt.integrations.trainer import trl_trainers
+from unified_ckpt.integrations.trainer import streams, trl_trainers
 from unified_ckpt.integrations.trainer.position import DataPosition, ceil_div, deal
+
+# Marks a loader that already starts at the right sample, so that Trainer must skip nothing.
+POSITIONED = "_unified_positioned"
+SPLIT_STREAM = "the stream is split among workers or ranks"
 
 
 class LoaderInfo:
@@ -41,6 +45,25 @@ class LoaderInfo:
             and isinstance(loader, DataLoaderShard)
             and not (self.streamed or self.repeats_prompts or wrapped_later)
         )
+        # Set by `track_stream`: what keeps a stream's position, or why one that has a state must be read again.
+        self.stream: streams.TrackedStream | None = None
+        self.stream_obstacle: str | None = None
+        self._wrapped_later = wrapped_later
+
+    def track_stream(self, ranks: int) -> None:
+        """Keep the position of a stream, if it can tell its state."""
+        if streams.stateful_dataset(self.loader) is None:
+            return
+        wrapped = "sequence parallelism wraps the loader" if self._wrapped_later else None
+        self.stream_obstacle = wrapped or streams.loader_obstacle(self.loader)
+        if self.stream_obstacle is None:
+            self.stream = streams.TrackedStream(self.loader, ranks)
+
+    @property
+    def splits_stream(self) -> bool:
+        """Whether a stream's order depends on the batch settings."""
+        by_rank = isinstance(self.loader, DataLoaderShard) and hasattr(self.loader.dataset, "n_shards")
+        return by_rank or self.loader.num_workers > 1
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -74,9 +97,8 @@ class LoaderInfo:
         if not resized:
             return None
         if self.streamed:
-            by_rank = isinstance(self.loader, DataLoaderShard) and hasattr(self.loader.dataset, "n_shards")
-            by_worker = self.loader.num_workers > 1
-            return "the stream is split among workers or ranks" if by_rank or by_worker else None
+            # For a tracked one, that depends on the position that was saved.
+            return SPLIT_STREAM if self.splits_stream and self.stream is None else None
         if self.portable and isinstance(self.sampler, SeedableRandomSampler | SequentialSampler):
             return None
         chooser = self.loader if self.sampler is None else self.sampler
@@ -84,7 +106,7 @@ class LoaderInfo:
 
     def keeps_workers(self) -> bool:
         """Whether persistent workers are running from an earlier epoch."""
-        torch_loader = getattr(self.loader, "base_dataloader", self.loader)
+        torch_loader = self.stream.torch_loader if self.stream else getattr(self.loader, "base_dataloader", self.loader)
         return getattr(torch_loader, "_iterator", None) is not None
 
     def rest_of_epoch(self, position: DataPosition, order_rng: torch.Tensor) -> Any:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import skip_first_batches
+from transformers import Trainer
 
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.integrations.trainer import batches
-from unified_ckpt.integrations.trainer.data import LoaderInfo, RestOfStream, draw_worker_seed
+from unified_ckpt.integrations.trainer import batches, streams
+from unified_ckpt.integrations.trainer.data import POSITIONED, SPLIT_STREAM, LoaderInfo, RestOfStream, draw_worker_seed
 from unified_ckpt.integrations.trainer.position import DataPosition, RunLength, ceil_div
 from unified_ckpt.integrations.trainer.resumed_position import ResumedCheckpoint
 
@@ -42,6 +43,11 @@ class Progress:
         # The checkpoint was saved after an epoch's last step, but before that epoch's `on_epoch_end` and evaluation.
         self.epoch_end_due = False
         self._first_step = 0
+        # The step at which the current pass over a tracked stream began, if the pass is tracked.
+        self._stream_step: int | None = None
+        # A subclass that finds its own place in the data may move the dataset there.
+        if getattr(type(trainer), "get_resumed_dataloader", None) is getattr(Trainer, "get_resumed_dataloader", None):
+            self.loader_info.track_stream(trainer.accelerator.num_processes)
 
     def _fresh_position(self, micro_batches: int | None, last_step: int) -> DataPosition:
         info, args = self.loader_info, self.trainer.args
@@ -108,10 +114,11 @@ class Progress:
         """Whether we give each rank its samples, since Trainer's loader would group them in other steps."""
         return self.loader_info.portable and (self.position.resized or self.position.rescaled)
 
-    def begin_epoch(self, epoch: int, loader: Any, resuming: bool, order_is_saved: bool) -> Any:
+    def begin_epoch(self, epoch: int, loader: Any, resuming: bool, order_is_saved: bool, stream: Any) -> Any:
         """Returns the loader to train on. Where the epoch has an `epoch_length`, it gives only what is left.
 
         `order_is_saved` says that torch's generator is as it was when the saved run began this epoch.
+        `stream` is what `stream_record` gave that run.
         """
         if self.epoch_end_due:
             return _NoBatches()
@@ -128,6 +135,8 @@ class Progress:
         if self.loader_info.keeps_workers():
             # A resumed loader draws a seed for its new workers before it shuffles, so this one must draw too.
             draw_worker_seed()
+        if (tracked := self._tracked_stream(loader, stream)) is not None:
+            return tracked
         return self._skip_samples(loader) if self.position.rescaled else loader
 
     def end_epoch(self, control: Any) -> None:
@@ -144,6 +153,42 @@ class Progress:
         if self.trainer.control.should_epoch_stop:
             position = position.at_epoch_end()
         return position, position.samples == 0
+
+    def stream_record(self) -> dict[str, Any] | None:
+        """This rank's position in a stream that has a state."""
+        if self.loader_info.stream is None or self._stream_step is None:
+            return None
+        steps = self.trainer.state.global_step - self._stream_step
+        return self.loader_info.stream.record(steps * self.position.batch.accumulation)
+
+    def _tracked_stream(self, loader: Any, record: dict[str, Any] | None) -> Any:
+        """The loader for this epoch, or None if the position in it cannot be kept."""
+        info, position, stream = self.loader_info, self.position, self.loader_info.stream
+        self._stream_step = None
+        if info.stream_obstacle and position.samples:
+            self.comm.warn(streams.replay_notice(info.stream_obstacle))
+        if stream is None or loader is not info.loader:
+            return None
+        if position.samples == 0:
+            stream.from_start()
+        else:
+            saved = stream.usable(record)
+            if saved is None:
+                self._warn_of_replay(record)
+            if stream.ranks > 1 and position.samples % position.batch.micro_total:
+                return None  # the ranks would each have to begin inside a batch
+            loader = stream.resumed(saved, position.samples)
+            setattr(loader, POSITIONED, True)
+        self._stream_step = self.trainer.state.global_step
+        return loader
+
+    def _warn_of_replay(self, record: dict[str, Any] | None) -> None:
+        reason = "it is split among other workers or ranks now" if record else "the checkpoint has no position for it"
+        self.comm.warn(streams.replay_notice(reason))
+        info = self.loader_info
+        other_workers = record and max(record["workers"], 1) != max(info.loader.num_workers, 1)
+        if other_workers or (info.splits_stream and (record or self.position.resized)):
+            self.comm.warn(f"The rest of this epoch may repeat and skip samples: {SPLIT_STREAM}.")
 
     def _now(self) -> DataPosition:
         return self.position.after(self.trainer.state.global_step - self.position.step)

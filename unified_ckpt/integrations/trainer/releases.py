@@ -24,6 +24,7 @@ from transformers.trainer_utils import has_length
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import preemption, saving
+from unified_ckpt.integrations.trainer.data import POSITIONED
 from unified_ckpt.integrations.trainer.position import ceil_div
 from unified_ckpt.integrations.trainer.progress import Progress
 from unified_ckpt.integrations.trainer.session import Session, running
@@ -31,8 +32,6 @@ from unified_ckpt.integrations.trainer.session import Session, running
 _RELEASE = Version(transformers.__version__).release[:2]
 _TRAINER = "transformers.trainer:Trainer"
 _JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
-# Marks a loader that already starts at the right sample, so that Trainer must skip nothing.
-_POSITIONED = "_unified_positioned"
 
 # From which release on, on what, and the names.
 REQUIRED_NAMES = [
@@ -159,7 +158,7 @@ def _skip_batches(original: Original, dataloader: Any, *args: Any, **kwargs: Any
     if isinstance(dataloader, _SteeredLoader):
         dataloader.this_epoch = _skip_batches(original, dataloader.this_epoch, *args, **kwargs)
         return dataloader
-    return dataloader if getattr(dataloader, _POSITIONED, False) else original(dataloader, *args, **kwargs)
+    return dataloader if getattr(dataloader, POSITIONED, False) else original(dataloader, *args, **kwargs)
 
 
 def _to_delete_at_the_end(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -211,10 +210,10 @@ def _run_epoch(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> A
     given = call.arguments
     resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
     loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
+    given["train_dataloader"] = loader
     if length := session.progress.epoch_length(resuming):
-        setattr(loader, _POSITIONED, True)
+        setattr(loader, POSITIONED, True)
         given.update(
-            train_dataloader=loader,
             steps_in_epoch=length.total,
             steps_trained_in_current_epoch=length.done,
             num_update_steps_per_epoch=ceil_div(length.total, session.progress.position.batch.accumulation),
@@ -259,7 +258,7 @@ class _SteeredLoader:
         self.epoch = progress.first_epoch if self.epoch is None else self.epoch + 1
         self.this_epoch = self.session.begin_epoch(self.epoch, self.loader, resuming)
         if progress.epoch_length(resuming):
-            setattr(self.this_epoch, _POSITIONED, True)
+            setattr(self.this_epoch, POSITIONED, True)
 
 
 class _StepsPerEpoch(int):

@@ -24,7 +24,7 @@ from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
 from unified_ckpt.integrations.trainer import folders, hub
-from unified_ckpt.integrations.trainer.session import EPOCH_RNG, Session
+from unified_ckpt.integrations.trainer.session import Session
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.registry import settle
@@ -89,7 +89,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
         record = comm.broadcast({"state": state, **session.record()})
-        states = {sections.TRAINER: record, EPOCH_RNG: session.epoch_rng}
+        states = {sections.TRAINER: record, **session.data_sections()}
         main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
         parts = contents_of(comm, session.parts(), optimizer=not args.save_only_model)
         best = os.path.basename(trainer.state.best_model_checkpoint or name)

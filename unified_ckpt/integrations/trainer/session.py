@@ -28,6 +28,8 @@ from unified_ckpt.source import Match, Request, Source, Spelling
 
 # The section that holds `Session.epoch_rng`.
 EPOCH_RNG = "rng/epoch"
+# The one that holds a stream's position. Like the generators, of which it has the workers', it differs by rank.
+STREAM = "rng/stream"
 # For the functions that Trainer calls without passing itself.
 running: ContextVar[Session | None] = ContextVar("running", default=None)
 
@@ -224,7 +226,14 @@ class Session:
             torch.set_rng_state(saved_rng)
         elif resuming:
             self.restore_rng()
-        return self.progress.begin_epoch(epoch, loader, resuming, order_is_saved=saved_rng is not None)
+        stream = self.match.states.get(STREAM) if resuming and self.match else None
+        return self.progress.begin_epoch(epoch, loader, resuming, saved_rng is not None, stream)
+
+    def data_sections(self) -> dict[str, Any]:
+        """This rank's small state for the order of the data."""
+        if self.progress is None or self.progress.loader_info.stream is None:
+            return {EPOCH_RNG: self.epoch_rng}
+        return {EPOCH_RNG: self.epoch_rng, STREAM: self.progress.stream_record()}
 
     def end_epoch(self, control: Any) -> None:
         """Just before the callbacks' `on_epoch_end`."""
