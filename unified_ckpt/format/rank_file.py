@@ -21,6 +21,7 @@ from unified_ckpt.storage import Store
 _TABLE = "digests"
 PADDING = "padding"  # an entry that only aligns those after it
 _DIGEST_BYTES = 8
+_CACHED_BYTES = 256 << 10  # fits in a core's own cache
 
 
 def entry_name(key: Key, box: Box) -> str:
@@ -73,11 +74,11 @@ def write_rank_file(store: Store, name: str, tensors: Entries) -> RankFile:
         for _, tensor in tensors:
             step = block_bytes(tensor.nbytes)
             for chunk in tensor.chunks if isinstance(tensor, Fetched) else stager.chunks(tensor):
-                for start in range(0, len(chunk), step):
-                    # Hashing a block just before copying it reads main memory once.
-                    block = chunk[start : start + step]
-                    table += xxhash.xxh3_64_digest(block)
-                    sink.write(block)
+                # Hashing a piece just after copying it reads main memory once.
+                for piece in _cut(chunk, max(step, _CACHED_BYTES)):
+                    sink.write(piece)
+                    for block in _cut(piece, step):
+                        table += xxhash.xxh3_64_digest(block)
         sink.write(table)
     return RankFile(
         size=size,
@@ -86,6 +87,10 @@ def write_rank_file(store: Store, name: str, tensors: Entries) -> RankFile:
         table_size=table_size,
         table_digest=xxhash.xxh3_64_hexdigest(table),
     )
+
+
+def _cut(data: memoryview, size: int) -> list[memoryview]:
+    return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 class Entry(NamedTuple):

@@ -135,6 +135,8 @@ class CheckpointManager:
             managed = ManagedSave(comm, root, target, self.naming, self.policy)
             planned = saving.plan(comm, models, options)
             destination = managed.destination([output.name for model in planned.values() for output in model.outputs])
+            if self.policy.keep and target.tag is not None and not destination.pinned:
+                destination.folder = registry.pool.reusing(destination.folder, self.naming.marker(root).folder)
             if options.peer_copies:
                 destination.peer_copies = PeerCopies(options.peer_copies, registry.pool)
             if not options.async_save:

@@ -109,6 +109,7 @@ def _at_exit() -> None:
         registry.failed_at_exit = True
         if multiprocessing.parent_process() is not None:  # a forked child ends without the hooks of `atexit`
             _exit_with_failure()
+    registry.pool.spares.release()
 
 
 # These hooks run last first, and the one of concurrent.futures stops all thread pools from taking work.

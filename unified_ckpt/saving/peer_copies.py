@@ -12,7 +12,7 @@ import torch
 
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.pairs import PairLinks
-from unified_ckpt.errors import CheckpointError, warn_once
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError, warn_once
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.format.manifest import rank_file
 from unified_ckpt.format.reads import chunks
@@ -21,6 +21,7 @@ from unified_ckpt.format.staging import host_buffer
 from unified_ckpt.planning.placement import place_copies
 from unified_ckpt.saving.pool import StagingPool
 from unified_ckpt.storage import Sink, Store
+from unified_ckpt.storage.memory import MappedSink, MemoryStore
 
 # Files with fixed names go to every node, if they hold no tensors and are no larger than this.
 _SMALL_BYTES = 4 << 20
@@ -94,37 +95,35 @@ class _Transfers:
             raise self._disk_error
 
     def _send(self, receiver: int) -> None:
-        rank = self._links.rank
-        for start, piece in _pieces(self._sizes[rank]):
-            with self._noting_disk_errors():
-                self._data.read_into(rank_file(rank), start, as_bytes(piece))
+        name = rank_file(self._links.rank)
+        mapped = self._data.mapped(name) if isinstance(self._data, MemoryStore) else None
+        buffer = host_buffer(CHUNK_BYTES, pinned=False)
+        for start, stop in chunks(0, self._sizes[self._links.rank]):
+            piece = buffer[: stop - start] if mapped is None else torch.from_numpy(mapped[start:stop])
+            if mapped is None:
+                with self._noting_disk_errors():
+                    self._data.read_into(name, start, as_bytes(piece))
             self._links.send(piece, receiver, self._timeout)
 
     def _receive(self, sender: int) -> None:
-        arriving = self._arriving(sender)
-        with self._noting_disk_errors(), self._data.writing(rank_file(sender), self._sizes[sender]) as sink:
-            for piece in arriving:
-                sink.write(piece)
-        for _ in arriving:
-            pass
-
-    def _arriving(self, sender: int) -> Iterator[memoryview]:
-        for _, piece in _pieces(self._sizes[sender]):
-            self._links.receive(piece, sender, self._timeout)
-            yield as_bytes(piece)
+        size, buffer = self._sizes[sender], host_buffer(CHUNK_BYTES, pinned=False)
+        lengths = (stop - start for start, stop in chunks(0, size))
+        with self._noting_disk_errors(), self._data.writing(rank_file(sender), size) as sink:
+            for length in lengths:
+                if isinstance(sink, MappedSink):
+                    self._links.receive(torch.from_numpy(sink.append(length)), sender, self._timeout)
+                else:
+                    self._links.receive(buffer[:length], sender, self._timeout)
+                    sink.write(as_bytes(buffer[:length]))
+        for length in lengths:  # what is left after a failure of the disk
+            self._links.receive(buffer[:length], sender, self._timeout)
 
     @contextmanager
     def _noting_disk_errors(self) -> Iterator[None]:
         try:
             yield
-        except CheckpointError as error:
+        except (StorageError, CorruptCheckpointError) as error:
             self._disk_error = self._disk_error or error
-
-
-def _pieces(size: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Where each piece of a file starts, and one reused buffer of its length."""
-    buffer = host_buffer(min(size, CHUNK_BYTES), pinned=False)
-    return ((start, buffer[: stop - start]) for start, stop in chunks(0, size))
 
 
 def _disk_of(rank: int, data: Store) -> int:

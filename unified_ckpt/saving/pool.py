@@ -1,4 +1,4 @@
-"""The host buffers, side streams and connections that a process keeps from one save to the next."""
+"""The host buffers, side streams, mapped files and connections that a process keeps from one save to the next."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ import psutil
 import torch
 
 from unified_ckpt.comm.pairs import PairLinks
+from unified_ckpt.format.manifest import RANK_FILE
 from unified_ckpt.format.staging import host_buffer
 from unified_ckpt.options import LEAST_ASYNC_MEMORY
+from unified_ckpt.storage import LocalStore, Store
+from unified_ckpt.storage.memory import MemoryStore, SpareFiles
 
 BUFFER_BYTES = LEAST_ASYNC_MEMORY // 2
 
@@ -33,6 +36,8 @@ class StagingPool:
         # as a DataLoader worker. This reference keeps a child from freeing any.
         self._pinned: set[torch.Tensor] = set()
         self._streams: dict[torch.device, torch.Stream] = {}
+        # It looks after a fork by itself.
+        self.spares = SpareFiles()
         # The connections that peer copies travel on, while no save is using them.
         self._links: list[PairLinks] = []
         self._parents_links: list[PairLinks] = []
@@ -67,6 +72,12 @@ class StagingPool:
         if device not in self._streams:
             self._streams[device] = torch.Stream(device)
         return self._streams[device]
+
+    def reusing(self, folder: Store, spare_folder: Store) -> Store:
+        """The same folder. If it is in memory, its rank files take over the memory of expired ones."""
+        if isinstance(folder, LocalStore) and folder.in_memory():
+            return MemoryStore(folder.location, self.spares, spare_folder.location, RANK_FILE)
+        return folder
 
     def borrow_links(self) -> PairLinks | None:
         with suppress(IndexError):

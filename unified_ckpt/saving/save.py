@@ -29,7 +29,9 @@ from unified_ckpt.saving.background import Pending
 from unified_ckpt.saving.commit import Destination, PlannedModel, PlannedModels, commit
 from unified_ckpt.saving.pool import StagingPool
 from unified_ckpt.saving.snapshot import Snapshot
+from unified_ckpt.saving.unbuffered import Unbuffered
 from unified_ckpt.source import Adapter
+from unified_ckpt.storage.memory import MemoryStore
 
 
 @dataclass
@@ -93,7 +95,12 @@ def in_background(
     later: list[tuple[str, torch.Tensor | Computed]] = []
     for part, entry in _entries(models, comm.rank):
         (later if entry.key in steady[part] else now).append((entry.name, entry.data))
-    snapshot = Snapshot(now, later, options.async_memory or pool.affordable_bytes(ranks_on_host), pool)
+    snapshot: Snapshot | Unbuffered
+    # A device copies into pinned buffers several times as fast as the host could take the bytes on into a file.
+    if isinstance(destination.folder, MemoryStore) and not any(is_accelerator(t.device) for _, t in now + later):
+        snapshot = Unbuffered(now, later)
+    else:
+        snapshot = Snapshot(now, later, options.async_memory or pool.affordable_bytes(ranks_on_host), pool)
     helpers = BackgroundRankGroup(comm.timeout)
 
     def work() -> None:

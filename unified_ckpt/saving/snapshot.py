@@ -22,7 +22,7 @@ from unified_ckpt.saving.pool import StagingPool, buffers_in
 LiveTensors = Sequence[tuple[str, torch.Tensor | Computed]]
 
 _ALIGNMENT = 16
-_POLL_SECONDS = 0.0005
+POLL_SECONDS = 0.0005
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Snapshot:
     """
 
     def __init__(self, now: LiveTensors, later: LiveTensors, most_bytes: int, pool: StagingPool) -> None:
-        self._now, self._later = _aligned(now, later)
+        self._now, self._later = aligned(now, later)
         self._edits_at_start = [edits(tensor) for _, tensor in self._later]
         tensors = [*self._now, *self._later]
         devices = dict.fromkeys(tensor.device for _, tensor in tensors if is_accelerator(tensor.device))
@@ -92,7 +92,7 @@ class Snapshot:
             self._copier.start()
             start_writer()
             while self._copying_now and not self._stopped:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
         except BaseException:
             self._stop()
             raise
@@ -100,7 +100,7 @@ class Snapshot:
     def wait_until_copied(self) -> None:
         """Return once every tensor may change."""
         while self._copying and not self._stopped:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
         """Stop copying, and give the buffers back."""
@@ -137,10 +137,7 @@ class Snapshot:
         self._copy(self._later)
         for (name, tensor), count in zip(self._later, self._edits_at_start):
             if edits(tensor) != count:
-                raise JobStateError(
-                    f"{name} was changed outside an optimizer step while it was being saved in the background. "
-                    "Call wait() on the save before changing it."
-                )
+                raise changed_in_place(name)
         # The last buffer waits for that check, so that the writer cannot finish without it.
         self._hand_over()
 
@@ -167,7 +164,7 @@ class Snapshot:
             return self._borrowed[-1]
         memory = self._drained.get()
         if memory is None:
-            raise _interrupted()
+            raise interrupted()
         return memory
 
     def _hand_over(self) -> None:
@@ -191,16 +188,23 @@ class Snapshot:
                 event.synchronize()
             # An interrupted caller may have changed its tensors before they were copied.
             if self._stopped:
-                raise _interrupted()
+                raise interrupted()
             yield from map(as_bytes, buffer.chunks)
             self._drained.put(buffer.memory)
 
 
-def _interrupted() -> JobStateError:
+def changed_in_place(name: str) -> JobStateError:
+    return JobStateError(
+        f"{name} was changed outside an optimizer step while it was being saved in the background. "
+        "Call wait() on the save before changing it."
+    )
+
+
+def interrupted() -> JobStateError:
     return JobStateError("The save was interrupted before its tensors were copied.")
 
 
-def _aligned(now: LiveTensors, later: LiveTensors) -> tuple[LiveTensors, LiveTensors]:
+def aligned(now: LiveTensors, later: LiveTensors) -> tuple[LiveTensors, LiveTensors]:
     """The file lists tensors in the order of copying, and each must start at a multiple of its element's size."""
     now, later = (sorted(tensors, key=lambda entry: -entry[1].itemsize) for tensors in (now, later))
     gap = -sum(tensor.nbytes for _, tensor in now) % _ALIGNMENT

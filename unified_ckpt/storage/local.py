@@ -34,7 +34,7 @@ _RANDOM_WRITE_FILE_SYSTEMS = frozenset(
 
 
 @contextmanager
-def _explained(doing: str, path: str) -> Iterator[None]:
+def explained(doing: str, path: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -87,7 +87,7 @@ def _replace(path: str, new_path: str, folder: str) -> None:
 
 @contextmanager
 def _opened(path: str) -> Iterator[FileIO]:
-    with _explained("read", path):
+    with explained("read", path):
         try:
             file = FileIO(os.open(path, os.O_RDONLY))
         except FileNotFoundError:
@@ -194,7 +194,7 @@ class LocalStore(Store):
 
     def entries(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
-        with _explained("list", self.location), suppress(FileNotFoundError, NotADirectoryError):
+        with explained("list", self.location), suppress(FileNotFoundError, NotADirectoryError):
             for entry in list(os.scandir(self.location)):
                 with suppress(FileNotFoundError):
                     found[entry.name] = None if entry.is_dir() else entry.stat().st_size
@@ -202,7 +202,7 @@ class LocalStore(Store):
 
     def size(self, name: str) -> int | None:
         path = self.path(name)
-        with _explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+        with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
             size = os.stat(path).st_size
             return size if os.path.isfile(path) else None
         return None
@@ -218,7 +218,7 @@ class LocalStore(Store):
             _read_all(file, offset + stop, buffer[stop:])
 
     def read_start(self, name: str, most_bytes: int) -> bytes | None:
-        with _explained("read", self.path(name)):
+        with explained("read", self.path(name)):
             for tries_left in reversed(range(_TRIES)):
                 try:
                     return _read_start(self.path(name), most_bytes)
@@ -234,7 +234,7 @@ class LocalStore(Store):
         # The nearest folder that exists is on the same mount. Making ours, and removing it, could pull it from
         # under another node.
         path = Path(self.location).absolute()
-        with _explained("write in", self.location):
+        with explained("write in", self.location):
             for _ in range(_TRIES):
                 with suppress(FileNotFoundError):  # another process has tidied the folder
                     _probe(next(above for above in (path, *path.parents) if above.exists()), self.location)
@@ -245,12 +245,12 @@ class LocalStore(Store):
 
     def remove(self, name: str) -> None:
         path = self.path(name)
-        with _explained("delete", path), suppress(FileNotFoundError):
+        with explained("delete", path), suppress(FileNotFoundError):
             os.unlink(path)
             sync_folder(os.path.dirname(path))
 
     def move(self, name: str, new_name: str) -> bool:
-        with _explained("rename", self.path(name)):
+        with explained("rename", self.path(name)):
             try:
                 _replace(self.path(name), self.path(new_name), self.location)
             except FileNotFoundError:
@@ -268,6 +268,9 @@ class LocalStore(Store):
     def is_link(self) -> bool:
         return os.path.islink(self.location)
 
+    def in_memory(self) -> bool:
+        return _file_system(self.location) == "tmpfs"
+
 
 class _LocalSink(Sink):
     """Copies into a few aligned buffers, which threads write while the next one fills.
@@ -282,7 +285,7 @@ class _LocalSink(Sink):
         self._buffer = self._new_buffer()
         self._held = self._written = 0
         self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
-        with _explained("write", path):
+        with explained("write", path):
             _make_folders(os.path.dirname(path))
             any_order = (
                 most_bytes >= _BUFFER_BYTES and _file_system(os.path.dirname(path)) in _RANDOM_WRITE_FILE_SYSTEMS
@@ -312,12 +315,12 @@ class _LocalSink(Sink):
         if self._direct:
             _set_direct(self._descriptor, False)  # the tail is not whole sectors
         self._store(self._buffer[: self._held], self._written)
-        with _explained("write", self._path):
+        with explained("write", self._path):
             os.fsync(self._descriptor)
             self._close()
 
     def publish(self) -> None:
-        with _explained("write", self._path):
+        with explained("write", self._path):
             _replace(self._temporary, self._path, os.path.dirname(self._path))
             sync_folder(os.path.dirname(self._path))
 
@@ -340,7 +343,7 @@ class _LocalSink(Sink):
         return buffer
 
     def _store(self, buffer: np.ndarray, offset: int) -> None:
-        with _explained("write", self._path):
+        with explained("write", self._path):
             done, retried = 0, False
             while done < len(buffer):
                 try:
