@@ -112,9 +112,10 @@ def test_messages_that_a_dead_job_left_in_the_store_are_ignored():
         with comm.operation("work"):
             comm.barrier()
         if comm.rank == 1:
-            comm._messenger._put("post/1", ("work", 1, None, "stale", b"mark"))
-            comm._messenger._put("answer", (None, ["stale", "stale"]))
-            comm._messenger._store.set("ready/1", "mark")
+            messenger = comm._messenger
+            messenger._put(messenger._post_key(1), "post/1", ("work", 1, None, ["stale"], b"mark"))
+            messenger._put("answer", "answer", (messenger._meeting, None, [["stale", "stale"]]))
+            messenger.store.set("ready/1", "mark")
         for late in (1, 0):
             _own_session.cache_clear()
             dist.barrier()

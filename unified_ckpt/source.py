@@ -179,8 +179,8 @@ class Adapter(Protocol):
     def check_between_steps(self) -> None:
         """Raise if gradients are half accumulated."""
 
-    def begin_save(self) -> None:
-        """Have the effects on the job that its stock save has. May use the job's collectives."""
+    def begin_save(self, wait_for_all: Callable[[], None]) -> None:
+        """Have the effects on the job that its stock save has. May use the job's collectives, after `wait_for_all`."""
 
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture: ...
 

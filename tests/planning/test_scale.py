@@ -31,9 +31,9 @@ class Many(nn.Module):
 def test_a_ranks_messages_do_not_grow_with_the_tensors(tmp_path, optimizer):
     def work():
         sent, put = [], Messenger._put
-        Messenger._put = lambda comm, key, message: (
+        Messenger._put = lambda comm, key, prefix, message: (
             sent.append(len(marshal.dumps(message, 2))),
-            put(comm, key, message),
+            put(comm, key, prefix, message),
         )
         for count in (5, 50):
             engine = make_engine(Layout(2, 3, optimizer=optimizer), partial(Many, count))

@@ -112,7 +112,7 @@ class Job(ABC):
     def check_between_steps(self) -> None:
         check_whole(self.module)
 
-    def begin_save(self) -> None:  # noqa: B027
+    def begin_save(self, wait_for_all: Callable[[], None]) -> None:  # noqa: B027
         """Most jobs' stock save has no effects on them."""
 
     @property

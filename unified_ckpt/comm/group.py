@@ -5,8 +5,9 @@ from __future__ import annotations
 import marshal
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +19,17 @@ from unified_ckpt import errors
 from unified_ckpt.comm import backends, roll_call
 from unified_ckpt.comm.messages import Combine, Failure, Messenger, describe
 from unified_ckpt.comm.routes import DeviceLinks, Members, plan_hops
-from unified_ckpt.errors import CheckpointError, RankError
+from unified_ckpt.errors import CheckpointError, RankError, some
 from unified_ckpt.options import DEFAULT_TIMEOUT
+
+
+@dataclass(eq=False)
+class _Deferred:
+    """A value that waits to travel with the next exchange."""
+
+    value: Any
+    combine: Combine
+    result: Any = None
 
 
 class RankGroup:
@@ -46,6 +56,9 @@ class RankGroup:
         # The operation in progress, and the last error that all ranks raised.
         self._operation = ""
         self._agreed_error: CheckpointError | None = None
+        self._deferred: list[_Deferred] = []
+        # False if this rank gave up on its last exchange, which rank 0 may have carried out all the same.
+        self.is_certain = True
         if self.size > 1:
             backends.check_backend()
             roll_call.confirm(timeout)
@@ -84,18 +97,25 @@ class RankGroup:
             with self.attempt():
                 yield
         finally:
-            self._operation = ""
+            self._operation, self._deferred = "", []
             self._messenger.end()
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Part of an operation that succeeds on all ranks or raises on all, so that all can catch its error."""
-        try:
+        with self.failing_together():
             yield
             self.barrier()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An `attempt` that ends with an exchange of its own, after which nothing in it can fail."""
+        try:
+            yield
         except Exception as error:
             if error is self._agreed_error or self.size == 1:
                 raise
+            self._deferred = []
             try:
                 self._exchange(None, list, describe(error))
             except CheckpointError as agreed:
@@ -103,7 +123,49 @@ class RankGroup:
 
     def reduce(self, value: Any, combine: Combine) -> Any:
         """Rank 0 combines every rank's value, and all get the result."""
-        return combine([value]) if self.size == 1 else self._exchange(value, combine, None)
+        if self.size == 1:
+            return combine([value])
+        batch, self._deferred = [*self._deferred, _Deferred(value, combine)], []
+
+        def combine_each(posts: list[list[Any]]) -> list[Any]:
+            results = []
+            for number, item in enumerate(batch, 1):
+                # What was deferred first is checked first, since it may say why the ranks have parted.
+                if strays := [rank for rank, post in enumerate(posts) if (number == len(post)) != (item is batch[-1])]:
+                    raise RankError(f"Ranks are out of step: rank {some(strays)} and rank 0 in {self._operation}.")
+                results.append(item.combine([post[number - 1] for post in posts]))
+            return results
+
+        for item, result in zip(batch, self._exchange([item.value for item in batch], combine_each, None)):
+            item.result = result
+        return batch[-1].result
+
+    def defer(self, value: Any, combine: Combine) -> Callable[[], Any]:
+        """A `reduce` that travels with the next exchange, which raises what `combine` does.
+
+        Returns a function that gives the result. It makes that exchange if there has been none.
+        """
+        item = _Deferred(value, combine)
+        if self.size == 1:
+            item.result = combine([value])
+        else:
+            self._deferred.append(item)
+
+        def result() -> Any:
+            if item in self._deferred:
+                self.barrier()
+            return item.result
+
+        return result
+
+    def confirm(self, value: Any, holds: Combine) -> bool:
+        """Whether something holds of all ranks' values, as it does as a rule."""
+        return self.reduce(value, holds)
+
+    @property
+    def unguessed(self) -> RankGroup:
+        """For an exchange whose result changes from one save to the next. See `comm.guessing`."""
+        return self
 
     def all_gather(self, value: Any) -> list[Any]:
         return self.reduce(value, list)
@@ -117,16 +179,18 @@ class RankGroup:
 
     def distinct(self, value: Any) -> tuple[list[Any], list[int]]:
         """The different values in rank order, and which one each rank has. Equal values travel once."""
+        numbers = self.kinds(value)
+        if not any(numbers):
+            return [value], numbers
+        is_first_holder = numbers.index(numbers[self.rank]) == self.rank
+        return self.reduce([value] if is_first_holder else [], _concatenate), numbers
+
+    def kinds(self, value: Any) -> list[int]:
+        """A number for each rank, which is equal where their values are. The values do not travel."""
         if self.size == 1:
-            return [value], [0]
+            return [0]
         # Version 2 has no back-references, so equal values give equal bytes.
-        digests = self.all_gather(xxhash.xxh3_128_digest(marshal.dumps(value, 2)))
-        numbers = {digest: number for number, digest in enumerate(dict.fromkeys(digests))}
-        if len(numbers) == 1:
-            return [value], [0] * self.size
-        is_first_holder = digests.index(digests[self.rank]) == self.rank
-        values = self.reduce([value] if is_first_holder else [], _concatenate)
-        return values, [numbers[digest] for digest in digests]
+        return self.reduce(xxhash.xxh3_128_digest(marshal.dumps(value, 2)), numbered)
 
     def union(self, items: Sequence[Any]) -> list[Any]:
         """Every rank's items, each once, in rank order."""
@@ -173,7 +237,7 @@ class RankGroup:
         new_name = self.reduce(self._own_gloo is not None, lambda made: None if all(made) else secrets.token_hex(8))
         if new_name is not None:
             # `new_group` would count among the job's own groups, and race with them from a background thread.
-            store = dist.PrefixStore(new_name, self._messenger.root_store)
+            store = dist.PrefixStore(new_name, self._messenger.store)
             try:
                 self._own_gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout))
             except RuntimeError as error:
@@ -184,7 +248,7 @@ class RankGroup:
         return self._own_gloo
 
     def _exchange(self, value: Any, combine: Combine, failure: Failure | None) -> Any:
-        failure, result = self._messenger.exchange(value, combine, failure)
+        failure, result, self.is_certain = self._messenger.exchange(value, combine, failure)
         if failure is None:
             return result
         class_name, message = failure
@@ -202,6 +266,12 @@ class BackgroundRankGroup(RankGroup):
 
     def host_group(self) -> Any:
         return self._private_gloo()
+
+
+def numbered(values: list[Any]) -> list[int]:
+    """Which of the different values each is, counted in the order of their first appearance."""
+    numbers: dict[Any, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
 def _concatenate(lists: list[list[Any]]) -> list[Any]:

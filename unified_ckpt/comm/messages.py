@@ -1,11 +1,14 @@
 """Small messages among all ranks, through torch.distributed's key-value store.
 
 Unlike a wait in a process group, a wait here can be as long as a slow disk needs, ends by naming who is missing, and
-leaves the training group usable. In one exchange, every rank posts a message and rank 0 answers them all:
+leaves the training group usable. In one exchange, every rank posts a message and rank 0 answers them all. No rank's
+number of requests grows with the job, since rank 0 reads and writes all ranks' keys at once.
 
-    post/R     rank R's message
-    answer     rank 0's answer
-    ready/R    the token of the post that was answered, which tells rank R to read the answer
+    meeting     the number M of the exchange that is open. Rank 0 raises it as it answers.
+    M/post/R    rank R's message
+    answer      rank 0's last answer
+    ready/R     the token of rank R's post that was last answered
+    M/left      how many ranks have read the last answer of an operation
 """
 
 from __future__ import annotations
@@ -28,9 +31,10 @@ from unified_ckpt.errors import log, some
 _MOST_VALUE_BYTES = 4 << 20  # the store refuses values of 8 MB
 _QUIET_SECONDS = 60.0
 _GRACE_SECONDS = 3.0  # lets rank 0's verdict on a timeout arrive before the others give up by themselves
-# torchrun's store outlives a restarted job, dead ranks' messages and all. So keys carry a number of rank 0's process,
-# which is kept under this key.
-_SESSION_KEY = "session"
+# torchrun's store outlives a restarted job, dead ranks' messages and all. So a meeting's number begins with one of
+# rank 0's process, and only these last bits count.
+_COUNTER_BITS = 24
+_MEETING = "meeting"
 
 # The name of one of the package's error classes, and its message. A plain tuple, so that `marshal` takes it.
 Failure = tuple[str, str]
@@ -56,66 +60,91 @@ class _Post(NamedTuple):
     token: bytes
 
 
+class Answer(NamedTuple):
+    """How an exchange ended."""
+
+    failure: Failure | None
+    result: Any = None
+    # False if this rank gave up, or missed the answer. Rank 0 may then have combined the values all the same.
+    is_certain: bool = True
+
+
 class Messenger:
     """One rank's side of the exchanges. Messages are plain data: what `marshal` takes."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self.root_store = store
+        self.store = store
         self._rank, self._size, self._timeout = rank, size, timeout
-        # The part of the store that belongs to the session, once that is known.
-        self._store = store
-        self._session: int | None = None
+        self._meeting = 0
         self._operation = ""
         self._round = 0
+        # The last meeting that was answered, and on rank 0, how many others were in it.
+        self._answered: int | None = None
+        self._readers = 0
 
     def begin(self, operation: str) -> None:
-        self._operation, self._round = operation, 0
+        self._operation, self._round, self._answered = operation, 0, None
 
     def end(self) -> None:
+        """The store may live in rank 0's process, which is free to exit next. So it lets the others read first."""
         self._operation = ""
-        # The store may live in rank 0's process, which is free to exit next. So it lets the others read first.
-        if self._rank == 0:
-            keys = [f"ready/{rank}" for rank in range(1, self._size)]
-            with suppress(dist.DistError):
-                self._poll(lambda: not any(self._store.check([key]) for key in keys), _GRACE_SECONDS * 3)
+        if self._answered is None:
+            return
+        left = f"{self._answered}/left"
+        with suppress(dist.DistError):
+            if self._rank == 0:
+                self._poll(lambda: self.store.add(left, 0) >= self._readers, _GRACE_SECONDS * 3)
+                self.store.delete_key(left)
+            else:
+                self.store.add(left, 1)
 
-    def exchange(self, value: Any, combine: Combine, failure: Failure | None) -> tuple[Failure | None, Any]:
-        """Post a value or a failure. Returns some rank's failure or, if there is none, the combined values."""
+    def exchange(self, value: Any, combine: Combine, failure: Failure | None) -> Answer:
+        """Post a value or a failure. The answer is some rank's failure or, if there is none, the combined values."""
         self._round += 1
         post = _Post(self._operation, self._round, failure, value, secrets.token_bytes(8))
         try:
+            if self._round == 1:
+                self._meeting = self._open_meeting()
             return self._lead(post, combine) if self._rank == 0 else self._follow(post)
         except dist.DistError as error:
             message = f"Lost the job's store during {self._operation}; rank 0 has probably died: {error}"
-            return ("RankError", message), None
+            return Answer(("RankError", message), is_certain=False)
 
-    def _lead(self, post: _Post, combine: Combine) -> tuple[Failure | None, Any]:
-        if self._join(_own_session(os.getpid())):
-            self.root_store.set(_SESSION_KEY, str(self._session))
-        self._put("post/0", tuple(post))
-        present = self._wait_for_posts()
-        posts = {rank: _Post(*self._get(f"post/{rank}")) for rank in present}
+    def _open_meeting(self) -> int:
+        # Adding 0 reads without waiting.
+        meeting, session = self.store.add(_MEETING, 0), _own_session(os.getpid())
+        if self._rank == 0 and meeting >> _COUNTER_BITS != session:
+            meeting = session << _COUNTER_BITS
+            self.store.set(_MEETING, str(meeting))
+        return meeting
+
+    def _lead(self, post: _Post, combine: Combine) -> Answer:
+        # It only shows the others who is here.
+        self.store.set(self._post_key(0), "")
+        others = self._wait_for_posts()[1:]
+        messages = self._get({self._post_key(rank): f"post/{rank}" for rank in others})
+        posts = {0: post} | {rank: _Post(*message) for rank, message in zip(others, messages)}
         failure, result = self._verdict(posts), None
         if failure is None:
             try:
                 result = combine([post.value for post in posts.values()])
             except Exception as error:
                 failure = describe(error)
-        # Keys are reused, with no counter that an absent rank could leave out of step. The answer can be
-        # replaced because whoever has posted again has read the last one.
-        for rank in present:
-            self._store.delete_key(f"post/{rank}")
-        self._put("answer", (failure, result))
-        for rank in present[1:]:
-            self._store.set(f"ready/{rank}", posts[rank].token)  # type: ignore[arg-type]
-        return failure, result
+        # The answer can be replaced because whoever has posted again has read the last one.
+        self._put("answer", "answer", (self._meeting, failure, result))
+        self.store.delete_key(self._post_key(0))
+        self._answered, self._readers = self._meeting, len(others)
+        self._meeting += 1
+        values: list[Any] = [*(posts[rank].token for rank in others), str(self._meeting)]
+        self.store.multi_set([*(f"ready/{rank}" for rank in others), _MEETING], values)  # type: ignore[attr-defined]
+        return Answer(failure, result)
 
     def _wait_for_posts(self) -> list[int]:
         """The ranks that have posted in time."""
         everyone = list(range(self._size))
-        keys = [f"post/{rank}" for rank in everyone]
+        keys = [self._post_key(rank) for rank in everyone]
         quietly = min(self._timeout, _QUIET_SECONDS)
-        if self._poll(lambda: self._store.check(keys), quietly):
+        if self._poll(lambda: self.store.check(keys), quietly):
             return everyone
         # A call that only some ranks make would otherwise look like a hang until the timeout.
         if self._round == 1 and quietly < self._timeout:
@@ -123,42 +152,46 @@ class Messenger:
             log.warning(
                 "Still waiting for rank %s to join %s. All ranks must make this call.", missing, self._operation
             )
-        if self._poll(lambda: self._store.check(keys), self._timeout - quietly):
+        if self._poll(lambda: self.store.check(keys), self._timeout - quietly):
             return everyone
         return self._present()
 
-    def _follow(self, post: _Post) -> tuple[Failure | None, Any]:
-        mine, ready = f"post/{self._rank}", f"ready/{self._rank}"
-        is_first = self._round == 1
+    def _follow(self, post: _Post) -> Answer:
+        ready, parts = f"ready/{self._rank}", f"post/{self._rank}"
+        posted_in = self._meeting
 
         def answered() -> bool:
-            # Until rank 0 has come, the store may name a dead job's session. Adding 0 reads without waiting.
-            if is_first and self._join(self.root_store.add(_SESSION_KEY, 0)):
-                self._put(mine, tuple(post))
+            nonlocal posted_in
+            self._meeting = self.store.add(_MEETING, 0)
+            if self._meeting == posted_in:
+                return False
+            self.store.delete_key(self._post_key(self._rank, posted_in))
             # An answer may be to an earlier post, which this rank gave up on just as rank 0 came.
-            return self._store.check([ready]) and self._store.get(ready) == post.token
+            if self.store.check([ready]) and self.store.get(ready) == post.token:
+                return True
+            # The meeting was a dead job's, or has ended without this rank.
+            posted_in = self._meeting
+            self._put(self._post_key(self._rank), parts, tuple(post))
+            return False
 
-        if is_first:
-            self._session = None
-        else:
-            self._put(mine, tuple(post))
+        self._put(self._post_key(self._rank), parts, tuple(post))
         if not self._poll(answered, self._timeout + _GRACE_SECONDS):
-            absence = self._absence(self._present())
-            self._store.delete_key(mine)
-            if post.failure is None:
-                return ("RankError", absence), None
-            kind, message = post.failure
-            return (kind, f"{message}\n{absence}"), None
-        answer = self._get("answer")
-        self._store.delete_key(ready)
-        return answer
+            return self._give_up(post)
+        ((self._answered, failure, result),) = self._get({"answer": "answer"})
+        # A later answer says that rank 0 has meanwhile given up on this rank.
+        return Answer(failure, result, is_certain=self._answered == posted_in)
 
-    def _join(self, session: int) -> bool:
-        """Whether that is another session than before."""
-        changed = session != self._session
-        self._session = session
-        self._store = dist.PrefixStore(str(session), self.root_store)
-        return changed
+    def _give_up(self, post: _Post) -> Answer:
+        absence = self._absence(self._present())
+        self.store.delete_key(self._post_key(self._rank))
+        self._answered = None
+        if post.failure is None:
+            return Answer(("RankError", absence), is_certain=False)
+        kind, message = post.failure
+        return Answer((kind, f"{message}\n{absence}"), is_certain=False)
+
+    def _post_key(self, rank: int, meeting: int | None = None) -> str:
+        return f"{self._meeting if meeting is None else meeting}/post/{rank}"
 
     def _verdict(self, posts: dict[int, _Post]) -> Failure | None:
         """The first rank's failure. Or else, what is wrong with who has come."""
@@ -188,7 +221,7 @@ class Messenger:
         )
 
     def _present(self) -> list[int]:
-        return [rank for rank in range(self._size) if self._store.check([f"post/{rank}"])]
+        return [rank for rank in range(self._size) if self.store.check([self._post_key(rank)])]
 
     def _missing(self, present: list[int]) -> list[int]:
         return sorted(set(range(self._size)) - set(present))
@@ -197,30 +230,34 @@ class Messenger:
         # The store's own wait would lock its connection against other threads, and logs errors when it ends.
         start = time.monotonic()
         # One server answers all ranks, so they ask less often the more they are and the longer they have waited.
-        shortest_pause = max(2e-4, 2e-5 * self._size)
+        shortest_pause, longest_pause = max(2e-4, 2e-5 * self._size), max(0.2, 1e-3 * self._size)
+        share_of_wait = min(max(1 / 50, self._size / 4096), 1 / 6)
         while not done():
             waited = time.monotonic() - start
             if waited > seconds:
                 return False
-            time.sleep(min(0.2, max(shortest_pause, waited / 50)))
+            time.sleep(min(longest_pause, max(shortest_pause, waited * share_of_wait)))
         return True
 
-    def _put(self, key: str, message: Any) -> None:
-        """The key itself is set last, and holds the number of parts and the first one."""
+    def _put(self, key: str, prefix: str, message: Any) -> None:
+        """The key is set last, and holds the number of parts and the first one. Any others go under `prefix`."""
         data = zlib.compress(marshal.dumps(message), 1)
         parts = [data[start : start + _MOST_VALUE_BYTES] for start in range(0, len(data), _MOST_VALUE_BYTES)]
         for number, part in enumerate(parts[1:], 1):
-            self._store.set(f"{key}/{number}", part)  # type: ignore[arg-type]
-        self._store.set(key, len(parts).to_bytes(4, "little") + parts[0])  # type: ignore[arg-type]
+            self.store.set(f"{prefix}/{number}", part)  # type: ignore[arg-type]
+        self.store.set(key, len(parts).to_bytes(4, "little") + parts[0])  # type: ignore[arg-type]
 
-    def _get(self, key: str) -> Any:
-        first = self._store.get(key)
-        count = int.from_bytes(first[:4], "little")
-        rest = [self._store.get(f"{key}/{number}") for number in range(1, count)]
-        return marshal.loads(zlib.decompress(b"".join([first[4:], *rest])))
+    def _get(self, prefixes: dict[str, str]) -> list[Any]:
+        """The messages under these keys, each of which was put with that prefix."""
+        messages = []
+        for prefix, first in zip(prefixes.values(), self.store.multi_get(list(prefixes)) if prefixes else ()):
+            count = int.from_bytes(first[:4], "little")
+            rest = [self.store.get(f"{prefix}/{number}") for number in range(1, count)]
+            messages.append(marshal.loads(zlib.decompress(b"".join([first[4:], *rest]))))
+        return messages
 
 
 @functools.cache
 def _own_session(process: int) -> int:
     """One number for each process. The argument gives a forked one its own."""
-    return secrets.randbits(62)
+    return 1 + secrets.randbits(62 - _COUNTER_BITS)

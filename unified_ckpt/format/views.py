@@ -13,11 +13,12 @@ class FolderViews:
     """Chooses one rank for each view of a folder, so that a thousand ranks do not all list it. All ranks call.
 
     A view is a machine's mount of the folder. Several views may still be of one shared disk.
+    No message is sent if `view_of_rank` already numbers the ranks' identities of the folder.
     """
 
-    def __init__(self, comm: RankGroup, store: Store) -> None:
+    def __init__(self, comm: RankGroup, store: Store, view_of_rank: list[int] | None = None) -> None:
         self.comm = comm
-        self.view_of_rank = comm.distinct(store.identity())[1]
+        self.view_of_rank = view_of_rank or comm.kinds(store.identity())
         # The first rank of each view.
         self.leaders = [self.view_of_rank.index(view) for view in range(max(self.view_of_rank) + 1)]
         self.is_leader = comm.rank in self.leaders

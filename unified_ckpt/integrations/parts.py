@@ -54,7 +54,9 @@ def load_all(
 ) -> dict[str | None, Loaded]:
     """Check that all fit, and only then load them. If one meets damage, none can step until a load succeeds."""
     with comm.operation("load"):
-        wanted = _present(comm, _agreed(comm, parts), source, request)
+        parts = _agreed(comm, parts)
+        comm.barrier()
+        wanted = _present(comm, parts, source, request)
         if main is not None and (unasked := [name for name in source.parts if name not in wanted]):
             comm.warn(f"{source.label} also holds {_listed(unasked)}, which this load does not ask for and leaves.")
         loads: dict[str | None, Any] = {}
@@ -75,13 +77,15 @@ def load_all(
 
 
 def _agreed(comm: RankGroup, parts: Parts | None) -> dict[str, Any]:
+    """Ranks that give other parts are refused at the next exchange."""
     parts = checked(parts)
-    lists, list_of_rank = comm.distinct(list(parts))
-    if lists[1:]:
-        raise OptionError(
-            f"All ranks must give the same parts: rank 0 has {lists[0]}, rank {list_of_rank.index(1)} has {lists[1]}."
-        )
+    comm.defer(list(parts), _check_same)
     return parts
+
+
+def _check_same(lists: list[list[str]]) -> None:
+    for rank in (rank for rank, names in enumerate(lists) if names != lists[0]):
+        raise OptionError(f"All ranks must give the same parts: rank 0 has {lists[0]}, rank {rank} has {lists[rank]}.")
 
 
 def _present(comm: RankGroup, parts: dict[str, Any], source: Source, request: Request) -> dict[str, Any]:

@@ -123,6 +123,8 @@ class Line:
     looked: bool = False
     # The data folders that were there when it did. Later ones are of a job that lived beside it.
     found_at_start: set[str] = field(default_factory=set)
+    # Whether this rank was the one that looked at its machine's view of the folder, in the last save.
+    leads_view: bool = False
 
     def continued_elsewhere(self) -> Line:
         """The same line, for a folder in which the process has not saved yet."""

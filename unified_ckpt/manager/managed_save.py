@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm.group import numbered
 from unified_ckpt.errors import OptionError, StorageError, log, some
-from unified_ckpt.format.manifest import LATEST
+from unified_ckpt.format.manifest import LATEST, MANIFEST
 from unified_ckpt.format.views import FolderViews
 from unified_ckpt.manager import leftovers, retention, stock_saves
 from unified_ckpt.manager.descent import Save
@@ -15,9 +18,9 @@ from unified_ckpt.manager.leftovers import Leftover
 from unified_ckpt.manager.naming import Naming
 from unified_ckpt.manager.registry import place_of, registry
 from unified_ckpt.manager.retention import RetentionPolicy
-from unified_ckpt.manager.survey import Folder, Survey
+from unified_ckpt.manager.survey import Folder, Survey, listed
 from unified_ckpt.saving import deletion
-from unified_ckpt.saving.commit import Destination
+from unified_ckpt.saving.commit import AfterCommit, Destination
 from unified_ckpt.storage import Store, check_name
 
 
@@ -38,61 +41,114 @@ class Target:
         return root if self.tag is None else root.child(check_name(self.tag, "tag"))
 
 
+class _Glance(NamedTuple):
+    """What a rank knows of the save's folder before anybody has surveyed it."""
+
+    identity: str
+    name: str
+    # Whether the rank has listed the folder, and found nothing in it.
+    seen_empty: bool
+
+
 class ManagedSave:
-    """All ranks make one together. That clears what is dead, and gives the save its place in the run."""
+    """All ranks make one together, before they plan. It clears what is dead, and gives the save its place in the run.
+
+    Making one sends nothing: its questions travel with the plan's exchange. As a rule they find a new folder in a run
+    that the job knows, and then there is nothing more to ask.
+    """
 
     def __init__(self, comm: RankGroup, root: Store, target: Target, naming: Naming, policy: RetentionPolicy) -> None:
-        self._root, self._target, self._naming = root, target, naming
-        # A pinned save is not one of the last few, so it pushes none of them out.
-        self._policy = replace(policy, keep=None) if target.pinned or target.aside else policy
+        self._comm, self._root, self._target, self._naming, self._policy = comm, root, target, naming, policy
         self._folder = target.folder_in(root)
         # A tag may have a slash, and is then counted among the saves beside it.
         self._siblings, self._name = self._folder.parent()
-        if target.tag is None and len(comm.distinct(self._name)[0]) > 1:
+        self._before = Folder(self._name, self._folder)
+        self._answer = comm.defer(tuple(self._glance()), self._answer_glances)
+
+    def destination(self, outputs: Callable[[], list[str]]) -> Destination:
+        """`outputs` lists, on rank 0, the files with fixed names that the save will have."""
+        comm = self._comm
+        # As in DeepSpeed, it is rank 0 that says whether `latest` moves.
+        target, view_of_rank, has_one_name, described = self._answer()
+        self._target, self._views = Target(**target), FolderViews(comm, self._folder, view_of_rank)
+        # A pinned save is not one of the last few, so it pushes none of them out.
+        if self._target.pinned or self._target.aside:
+            self._policy = replace(self._policy, keep=None)
+        if self._target.tag is None and not has_one_name:
             # Each node has its own name for the folder, and a survey needs one that all share.
             self._siblings, self._name = self._folder, "."
         self._line = registry.line_in(self._siblings)
-        self._views = FolderViews(comm, self._folder)
-        self._before, left = self._make_room(comm)
-        self._save = Save(**comm.broadcast(asdict(self._describe(left)) if comm.rank == 0 else None))
+        self._line.leads_view = self._views.is_leader
+        if described is None:
+            self._before, left = self._make_room(comm)
+            described = comm.broadcast(asdict(self._describe(left)) if comm.rank == 0 else None)
+        self._save = Save(**described)
         registry.highest = max(registry.highest, self._save.id)
-
-    def destination(self, outputs: list[str]) -> Destination:
-        """`outputs` are the files with fixed names that rank 0 will write."""
-        comm, facts = self._views.comm, self._save.facts()
-        # Also a barrier: no rank starts to write unless all have planned.
-        outputs = comm.broadcast(outputs)
+        facts = self._save.facts()
         if self._before.has_stock:
-            found = comm.union(stock_saves.fingerprints(self._folder, outputs) if self._views.is_leader else [])
+            names = comm.broadcast(outputs() if comm.rank == 0 else None)
+            found = comm.union(stock_saves.fingerprints(self._folder, names) if self._views.is_leader else [])
             facts[stock_saves.FINGERPRINTS] = " ".join(found)
         return Destination(self._folder, self._save.id, self._views.leaders, self._save.protected, facts)
 
-    def commit(self, comm: RankGroup, write: Callable[[], bool]) -> None:
-        """`write` commits, and returns whether this rank leads its disk. `comm` may be a background thread's."""
-        save = self._save
-        registry.uncommitted.add(save.id)
-        registry.writing.add(save.id)
+    def commit(self, comm: RankGroup, write: Callable[[AfterCommit], None]) -> None:
+        """`write` commits, and then calls what it is given. `comm` may be a background thread's."""
+        registry.uncommitted.add(self._save.id)
+        registry.writing.add(self._save.id)
         try:
-            disk_leader = write()
+            write(self._after_commit)
         finally:
-            registry.writing.discard(save.id)
-        registry.uncommitted.discard(save.id)
-        self._line.go_on_from(save)
-        registry.recent = self._line
+            registry.writing.discard(self._save.id)
+        self._note_committed()
+        log.info("Saved %s", self._folder.location)
+
+    def _after_commit(self, comm: RankGroup, disk_leader: bool) -> None:
+        self._note_committed()
         if disk_leader and self._target.tag is not None:
             self._point_at(self._target.tag)
         # Nothing may go before `latest` has moved on every disk.
         comm.barrier()
         self._clear_up(comm, disk_leader)
-        log.info("Saved %s", self._folder.location)
+
+    def _note_committed(self) -> None:
+        registry.writing.discard(self._save.id)
+        registry.uncommitted.discard(self._save.id)
+        self._line.go_on_from(self._save)
+        registry.recent = self._line
+
+    def _glance(self) -> _Glance:
+        """Only the ranks that led their view in the last save list the folder."""
+        line, seen_empty = registry.lines.get(place_of(self._siblings)), False
+        if line is not None and line.leads_view:
+            with suppress(StorageError):
+                seen_empty = not listed(self._folder, [MANIFEST])
+        return _Glance(self._folder.identity(), self._name, seen_empty)
+
+    def _answer_glances(self, posts: list[Any]) -> tuple[Any, ...]:
+        """On rank 0. The save is described at once if `_make_room` would find nothing to do."""
+        glances = [_Glance(*post) for post in posts]
+        view_of_rank = numbered([glance.identity for glance in glances])
+        has_one_name = len({glance.name for glance in glances}) == 1
+        empty_views = {view for view, glance in zip(view_of_rank, glances) if glance.seen_empty}
+        described = None
+        if has_one_name and empty_views == set(view_of_rank):
+            line = registry.line_in(self._siblings)
+            if not any(self._needs_survey(line.looked, line.resumed_here, bool(line.found_at_start))):
+                described = asdict(self._describe([]))
+        return asdict(self._target), view_of_rank, has_one_name, described
+
+    def _needs_survey(self, looked: bool, resumed: bool, has_found: bool) -> tuple[bool, bool]:
+        """Whether the folders beside the save's own need a first look, and whether they need another."""
+        tagged = self._target.tag is not None
+        # A run that has gone back to an earlier save must know which it leaves behind, even in a folder not ours.
+        return not looked and (tagged or resumed), tagged and has_found
 
     def _make_room(self, comm: RankGroup) -> tuple[Folder, list[Leftover]]:
         """Returns what the save's own folder holds, and the leftovers that are still in it."""
         line, tagged = self._line, self._target.tag is not None
         looked, resumed, has_found = comm.broadcast((line.looked, line.resumed_here, bool(line.found_at_start)))
-        # A run that has gone back to an earlier save must know which it leaves behind, even in a folder not ours.
-        first_look = not looked and (tagged or resumed)
-        naming = self._naming if first_look or (tagged and has_found) else None
+        first_look, another_look = self._needs_survey(looked, resumed, has_found)
+        naming = self._naming if first_look or another_look else None
         survey = Survey(
             comm, self._siblings, self._views.is_leader, naming=naming, also=[self._name], read_all=first_look
         )

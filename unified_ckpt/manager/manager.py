@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -125,22 +126,20 @@ class CheckpointManager:
             self._locator = None
             path = target.folder_in(self.root).location
             call = {"tag": target.tag, "pin": target.pinned, "parts": [name for name in models if name is not None]}
-            comm.reduce(call | {name: getattr(options, name) for name in _AGREED}, _check_equal)
-            # As in DeepSpeed, it is rank 0 that says whether `latest` moves.
-            target = Target(**comm.broadcast(asdict(target)))
+            comm.defer(call | {name: getattr(options, name) for name in _AGREED}, _check_equal)
             for contents in models.values():
                 contents.adapter.check_between_steps()
             # The working directory may change while a background save runs.
             root = self.root.anchored() if options.async_save else self.root
             managed = ManagedSave(comm, root, target, self.naming, self.policy)
             planned = saving.plan(comm, models, options)
-            destination = managed.destination([output.name for model in planned.values() for output in model.outputs])
+            destination = managed.destination(lambda: [name for model in planned.values() for name in model.names()])
             if self.policy.keep and target.tag is not None and not destination.pinned:
                 destination.folder = registry.pool.reusing(destination.folder, self.naming.marker(root).folder)
             if options.peer_copies:
                 destination.peer_copies = PeerCopies(options.peer_copies, registry.pool)
             if not options.async_save:
-                managed.commit(comm, lambda: saving.write(comm, destination, planned, registry.pool))
+                managed.commit(comm, partial(saving.write, comm, destination, planned, registry.pool))
                 return Saved(path)
             pending = saving.in_background(comm, destination, planned, options, registry.pool, managed.commit)
             registry.pending = pending

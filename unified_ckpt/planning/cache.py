@@ -18,12 +18,13 @@ class _Cached(NamedTuple):
     plan: Any
 
 
-def reused(comm: RankGroup, cache: dict[str, Any], name: str, inputs: Any, make: Callable[[], T]) -> T:
+def reused(comm: RankGroup, cache: dict[str, Any], name: str, inputs: Any, make: Callable[[RankGroup], T]) -> T:
     """The plan of that name, which is made anew if any rank's inputs have changed. All ranks call."""
     inputs = (comm.rank, comm.size, inputs)
     last: _Cached | None = cache.get(name)
     token = last.token if last is not None and last.inputs == inputs else None
-    new_token = comm.reduce(token, lambda tokens: None if tokens[0] and len(set(tokens)) == 1 else secrets.token_hex(8))
-    if new_token is not None:
-        cache[name] = _Cached(inputs, new_token, make())
+    if not comm.confirm(token, lambda tokens: tokens[0] is not None and len(set(tokens)) == 1):
+        new_token = comm.unguessed.defer(secrets.token_hex(8), lambda tokens: tokens[0])
+        plan = make(comm.unguessed)
+        cache[name] = _Cached(inputs, new_token(), plan)
     return cache[name].plan

@@ -94,7 +94,7 @@ def _first_with_each(comm: RankGroup, names: Any, values: bytes) -> tuple[list[t
     speakers = comm.reduce(digests, choose)
     if speakers is None:
         return [(names, values)], True
-    spoken = comm.all_gather((names, values) if comm.rank in speakers else None)
+    spoken = comm.unguessed.all_gather((names, values) if comm.rank in speakers else None)
     return [post for post in spoken if post is not None], False
 
 

@@ -57,7 +57,7 @@ def find_gaps(
     compared = [fragment for fragment in fragments if is_compared(fragment.key, catalog.tensors)]
     holdings = [(fragment.key, fragment.box) for fragment in compared]
     shapes = [catalog.tensors[key].shape for key, _ in holdings]
-    blocks = reused(comm, cache, "replicas", (holdings, shapes), lambda: _shared_blocks(comm, catalog, holdings))
+    blocks = reused(comm, cache, "replicas", (holdings, shapes), lambda comm: _shared_blocks(comm, catalog, holdings))
     if blocks is None:
         return {}
     views = {block: compared[block.fragment].view(block.box) for block in blocks}
@@ -71,7 +71,8 @@ def find_gaps(
     unequal = comm.reduce({holders: digest.digest() for holders, digest in digests.items()}, _unequal)
     if not unequal:
         return {}
-    return _measure(comm, {block: view for block, view in views.items() if block.holders in unequal}, prints)
+    suspects = {block: view for block, view in views.items() if block.holders in unequal}
+    return _measure(comm.unguessed, suspects, prints)
 
 
 def as_section(gaps: Mapping[Key, float]) -> dict[str, float]:

@@ -6,11 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
-from unified_ckpt.comm import RankGroup
+from unified_ckpt.comm import RankGroup, guessing
 from unified_ckpt.conventions import sections
 from unified_ckpt.format import small_state
 from unified_ckpt.format.layout import Layout, describe_holdings, plan_layouts
@@ -27,14 +26,11 @@ from unified_ckpt.fragment import (
     OptimizerInfo,
     TensorInfo,
 )
-from unified_ckpt.geometry import Box, slabs
+from unified_ckpt.geometry import Box
 from unified_ckpt.planning import optimizers, replicas
 from unified_ckpt.planning.cache import reused
 from unified_ckpt.planning.catalogs import is_personal, merge_catalogs
-
-# In elements. On a CPU the cast copy then stays in the cache, and on a device each comparison costs a wait.
-_COMPARED_ON_HOST = 1 << 18
-_COMPARED_ON_DEVICE = 1 << 22
+from unified_ckpt.planning.edits import edited_names
 
 
 @dataclass
@@ -67,13 +63,20 @@ class SavePlan:
 
 
 def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
-    """All ranks call. The capture is left as it is."""
-    mine = replace(capture.catalog, tensors=dict(capture.catalog.tensors))
+    """All ranks call. The capture is left as it is. While the job's layout stays, this takes one exchange."""
+    edited = edited_names(capture.fragments)
+    memory = capture.plan_cache.setdefault("exchanges", guessing.Memory())
+    return guessing.guessed(comm, memory, lambda comm: _plan(comm, capture, edited))
+
+
+def _plan(comm: RankGroup, capture: Capture, edited: set[str]) -> SavePlan:
+    mine = replace(capture.catalog, tensors=dict(capture.catalog.tensors), step=None)
+    step = capture.catalog.step
     capture = replace(capture, catalog=mine, fragments=list(capture.fragments), states=dict(capture.states))
     optimizer = optimizers.merge(comm, capture)
     if optimizer and comm.rank == 0:
         capture.states[sections.OPTIMIZER] = vars(optimizer)
-    _add_edited_copies(comm, capture)
+    _add_edited_copies(capture, set(comm.union(sorted(edited))))
 
     gaps = replicas.find_gaps(comm, mine, capture.fragments, capture.plan_cache)
     by_rank = {key.name for key in gaps}
@@ -82,19 +85,44 @@ def plan_save(comm: RankGroup, capture: Capture) -> SavePlan:
         capture.states[sections.REPLICAS] = replicas.as_section(gaps)
     copies, compared_whole = replicas.copies_to_store(comm.rank, mine, by_rank, capture.fragments)
     _add(capture, copies)
-    _add(capture, _section_fragments(capture.states))
 
     fragments, own, varies = _first_copies(comm, mine.tensors, capture.fragments, compared_whole)
-    held: dict[Key, list[Fragment]] = {}
-    for fragment in fragments:
-        held.setdefault(fragment.key, []).append(fragment)
-    # Sections differ in length among ranks, so only the rank that writes one lists it.
-    mine.tensors = {key: info for key, info in mine.tensors.items() if key.slot != STATE or key in held}
     catalog = merge_catalogs(comm, mine)
     catalog.by_rank = by_rank
     layouts, numbers = _layouts(comm, catalog.tensors, fragments, capture.plan_cache)
     weight_gaps = {key.name: gap for key, gap in gaps.items() if key.slot == WEIGHT and catalog.grid}
-    return SavePlan(catalog, optimizer, layouts, numbers, held, own, varies, weight_gaps, capture.states)
+    plan = SavePlan(catalog, optimizer, layouts, numbers, {}, own, varies, weight_gaps, capture.states)
+    for fragment in fragments:
+        plan.held.setdefault(fragment.key, []).append(fragment)
+    _add_sections(comm.unguessed, plan, step)
+    return plan
+
+
+def _add_sections(comm: RankGroup, plan: SavePlan, step: int | None) -> None:
+    """Settle the step and the small state, which change with every save. A section's first holder writes it."""
+    mine = {fragment.key.name: fragment for fragment in _section_fragments(plan.states)}
+    digests = {name: (len(held.data), xxhash.xxh3_128_digest(as_bytes(held.data))) for name, held in mine.items()}
+
+    def compare(posts: list[Any]) -> Any:
+        first: dict[str, tuple[int, int, bytes]] = {}
+        varying = set()
+        for rank, (_, held) in enumerate(posts):
+            for name, (length, digest) in held.items():
+                if first.setdefault(name, (rank, length, digest))[2] != digest:
+                    varying.add(name)
+        return posts[0][0], first, varying
+
+    plan.catalog.step, first, varying = comm.reduce((step, digests), compare)
+    for name, (writer, length, digest) in first.items():
+        key, shape = Key(name, STATE), (length,)
+        plan.catalog.tensors[key] = TensorInfo(shape, torch.uint8)
+        plan.layout_numbers[key] = len(plan.layouts)
+        plan.layouts.append(Layout(shape, [Box.whole(shape)], [writer]))
+        if writer == comm.rank:
+            plan.held[key] = [mine[name]]
+        elif name in mine and digests[name][1] != digest:
+            plan.own.append(mine[name])
+    plan.varies.update(Key(name, STATE) for name in varying)
 
 
 def _section_fragments(states: dict[str, Any]) -> list[Fragment]:
@@ -118,7 +146,7 @@ def _layouts(
     common = {key: info for key, info in tensors.items() if not is_personal(key, tensors)}
     holdings = [(fragment.key, fragment.box) for fragment in fragments if fragment.key in common]
     inputs = (list(common.items()), holdings)
-    planned, planned_numbers = reused(comm, cache, "layouts", inputs, lambda: _plan_common(comm, common, holdings))
+    planned, planned_numbers = reused(comm, cache, "layouts", inputs, lambda comm: _plan_common(comm, common, holdings))
     layouts, numbers = list(planned), dict(zip(common, planned_numbers))
     # A personal tensor is written whole by the first rank that has it.
     personal = comm.all_gather([tuple(fragment.key) for fragment in fragments if fragment.key not in common])
@@ -147,49 +175,29 @@ def _plan_common(
     return [Layout.from_columns(**layout) for layout in columns], numbers
 
 
-def _add_edited_copies(comm: RankGroup, capture: Capture) -> None:
-    """The training-precision copies that are not their cast masters, since in-place edits never reach a master."""
+def _add_edited_copies(capture: Capture, edited: set[str]) -> None:
     tensors = capture.catalog.tensors
-    pairs = [(master, master.working) for master in capture.fragments if master.working is not None]
-    mine = {master.key.name for master, working in pairs if not _is_cast(master.data, working)}
-    edited = set(comm.union(sorted(mine)))
     for name in sorted(edited):
         if info := tensors.get(Key(name)):
             tensors[Key(name, WORKING)] = TensorInfo(info.shape, info.training_dtype or info.dtype)
-    for master, working in pairs:
-        if master.key.name in edited:
-            capture.fragments.append(Fragment(Key(master.key.name, WORKING), master.box, working))
-
-
-def _is_cast(master: torch.Tensor, working: torch.Tensor) -> bool:
-    on_host = master.is_cpu and working.is_cpu
-    whole = Box.whole(master.shape)
-    for box in slabs(whole.size, _COMPARED_ON_HOST if on_host else _COMPARED_ON_DEVICE):
-        live = working[box.slices(whole)].contiguous()
-        # In two steps, or torch would cast an offloaded master on the CPU.
-        cast = master[box.slices(whole)].to(live.device).to(live.dtype).contiguous()
-        # Comparing bits treats NaN as itself, and NumPy does it several times faster than torch on a CPU.
-        if on_host:
-            word = np.uint8 if live.nbytes % 8 else np.uint64
-            same = np.array_equal(np.frombuffer(as_bytes(cast), word), np.frombuffer(as_bytes(live), word))
-        else:
-            same = torch.equal(cast.view(-1).view(torch.uint8), live.view(-1).view(torch.uint8))
-        if not same:
-            return False
-    return True
+    capture.fragments += [
+        Fragment(Key(master.key.name, WORKING), master.box, master.working)
+        for master in capture.fragments
+        if master.working is not None and master.key.name in edited
+    ]
 
 
 def _first_copies(
     comm: RankGroup, tensors: dict[Key, TensorInfo], fragments: list[Fragment], also: Collection[Key]
 ) -> tuple[list[Fragment], list[Fragment], set[Key]]:
-    """Let the first holder write each whole buffer and section, and the keys in `also`. Compare the others' with its.
+    """Let the first holder write each whole buffer, and the keys in `also`. Compare the others' with its.
 
     Returns the fragments without those that another rank writes, this rank's copies that differ, and all such keys.
     """
     copies = {}
     for fragment in fragments:
         key, info = fragment.key, tensors[fragment.key]
-        if (key.slot in (STATE, RANK) or info.role == "buffer" or key in also) and fragment.box.size == info.shape:
+        if (key.slot == RANK or info.role == "buffer" or key in also) and fragment.box.size == info.shape:
             copies[key] = fragment
     lists, list_of_rank = comm.distinct([tuple(key) for key in copies])
     writers: dict[Key, int] = {}
@@ -197,13 +205,17 @@ def _first_copies(
         writers = dict.fromkeys((Key(*key) for key in keys), list_of_rank.index(number)) | writers
     stager = Stager()
     digests = {tuple(key): _digest(stager, copy.data) for key, copy in copies.items()} if comm.size > 1 else {}
-    written = {key: digest for key, digest in digests.items() if writers[Key(*key)] == comm.rank}
-    first = comm.reduce(written, lambda parts: {key: digest for part in parts for key, digest in part.items()})
-    differing = [key for key, digest in digests.items() if digest != first[key]]
+    differing: list[Any] = []
+    varies: list[Any] = []
+    if any(comm.kinds(digests)):
+        written = {key: digest for key, digest in digests.items() if writers[Key(*key)] == comm.rank}
+        first = comm.unguessed.reduce(written, lambda parts: {key: part[key] for part in parts for key in part})
+        differing = [key for key, digest in digests.items() if digest != first[key]]
+        varies = comm.union(differing)
     return (
         [fragment for fragment in fragments if writers.get(fragment.key, comm.rank) == comm.rank],
         [copies[Key(*key)] for key in differing],
-        {Key(*key) for key in comm.union(differing)},
+        {Key(*key) for key in varies},
     )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -55,6 +56,10 @@ class PlannedModel:
     # Whether those are gathered from the job, or read back from what was written.
     live: bool
 
+    def names(self) -> list[str]:
+        """On rank 0, those of all its files with fixed names."""
+        return [output.name for output in self.outputs]
+
     def table(self) -> TensorTable:
         plan = self.plan
         return TensorTable.describing(plan.catalog, plan.layouts, plan.layout_numbers, plan.varies, self.encodings)
@@ -62,79 +67,174 @@ class PlannedModel:
 
 # By part name. The main model comes first, under None.
 PlannedModels = Mapping[str | None, PlannedModel]
+# Runs once the manifest is published, on the ranks that published it, each with whether it leads its disk.
+AfterCommit = Callable[[RankGroup, bool], None]
+# What rank 0 answers once all ranks have written their files.
+Outcome = Literal["committed", "failed", "separate disks"]
 
 
-def commit(comm: RankGroup, destination: Destination, models: PlannedModels, entries: Entries) -> bool:
-    """Write `entries` and commit. Returns whether this rank leads its disk: no lower rank sees the same folder."""
-    folder, save_id = destination.folder, destination.save_id
-    data = folder.child(data_folder(save_id))
-    has_note = comm.rank in destination.view_leaders
-    publishing = False
-    try:
-        # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
-        with comm.attempt(), ExitStack() as staged:
-            if has_note:
-                claims.announce(data, comm.rank, len(destination.view_leaders))
-            comm.barrier()
-            files = comm.all_gather(dict(write_rank_file(data, rank_file(comm.rank), entries)))
-            disk_leader = _is_disk_leader(comm.rank, data, files[comm.rank]["size"])
-            manifest_with = partial(_manifest, destination, models, files)
-            copies, derived = _stage_copies(comm, staged, folder, models, manifest_with)
-            if destination.peer_copies:
-                outputs = [output for model in models.values() for output in model.outputs]
-                copies += destination.peer_copies.make(comm, data, [file["size"] for file in files], outputs, staged)
-            encoded = manifest_with(derived).encode() if comm.rank == 0 else b""
-            if any(comm.all_gather(disk_leader)[1:]):
-                encoded = comm.broadcast(encoded)
-            # Whatever needs space is written before the first file of the old save is replaced.
-            if disk_leader:
-                deletion.note_copies(folder, save_id, derived)
-                manifest = _stage_manifest(staged, folder, encoded)
-            if has_note:
-                claims.claim_commit(data, comm.rank)
-            comm.barrier()
-            for copy in copies:
-                copy.publish()
-            comm.barrier()
-            publishing = True
-            if disk_leader:
-                manifest.publish()
-    except Exception:
-        # Give the space back, unless a manifest may already point at these files.
-        if not publishing:
-            with suppress(CheckpointError):
-                data.remove(rank_file(comm.rank))
-                if has_note:
-                    deletion.remove_data(folder, save_id)
-        raise
-    with deletion.best_effort():
+def commit(
+    comm: RankGroup, destination: Destination, models: PlannedModels, entries: Entries, after: AfterCommit
+) -> None:
+    """Write `entries`, commit them, and run `after`. All ranks call.
+
+    Where all files are on one disk, rank 0 does everything after the writing by itself, within one exchange.
+    """
+    _Commit(comm, destination, models, after).run(entries)
+
+
+class _Commit:
+    """One rank's part in one commit."""
+
+    def __init__(self, comm: RankGroup, destination: Destination, models: PlannedModels, after: AfterCommit) -> None:
+        self._comm, self._destination, self._models, self._after = comm, destination, models, after
+        self._folder = destination.folder
+        self._data = destination.folder.child(data_folder(destination.save_id))
+        self._has_note = comm.rank in destination.view_leaders
+        # All ranks' files, once they are written.
+        self._files: list[Any] = []
+        # The files with fixed names. Those that are not published when `_staged` ends are dropped.
+        self._staged = ExitStack()
+        self._copies: list[Sink] = []
+        self._derived: dict[str, DerivedFile] = {}
+        # Whether this rank has told rank 0 of its file, and whether a manifest may be in place.
+        self._has_reported = self._may_be_published = False
+        # What stopped rank 0 while the others waited for its answer.
+        self._error: Exception | None = None
+
+    def run(self, entries: Entries) -> None:
+        try:
+            # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
+            with self._comm.failing_together(), self._staged:
+                self._write_and_commit(entries)
+        except Exception:
+            # Give the space back, unless a manifest may already point at these files.
+            missed_the_end = self._has_reported and not self._comm.is_certain
+            if not (self._may_be_published or missed_the_end):
+                with suppress(CheckpointError):
+                    self._data.remove(rank_file(self._comm.rank))
+                    if self._has_note:
+                        deletion.remove_data(self._folder, self._destination.save_id)
+            raise
+
+    def _write_and_commit(self, entries: Entries) -> None:
+        comm, data = self._comm, self._data
+        if self._has_note:
+            claims.announce(data, comm.rank, len(self._destination.view_leaders))
+        # Also a barrier: the notes come before any data.
+        gathers = comm.broadcast(any(output.wanted for model in self._live().values() for output in model.outputs))
+        file = write_rank_file(data, rank_file(comm.rank), entries)
+        if gathers:
+            self._stage_copies(comm, self._live())
+        if data.size(name := rank_file(comm.rank)) != file.size:
+            raise StorageError(f"{data.path(name)} vanished during the save. Is another job using this folder?")
+        outcome, self._files = self._leave_to_first_rank(dict(file), self._with_rank_files)
+        if outcome == "separate disks":
+            disk_leader = _is_disk_leader(comm.rank, data)
+            self._publish(comm, disk_leader, [comm.rank] if self._has_note else [])
+
+    def _live(self) -> PlannedModels:
+        return {part: model for part, model in self._models.items() if model.live}
+
+    def _leave_to_first_rank(self, value: Any, act: Callable[[list[Any]], tuple[Outcome, Any]]) -> tuple[Outcome, Any]:
+        """An exchange in which rank 0 may commit. If that fails, it is rank 0 that knows what may be deleted."""
+
+        def acting(values: list[Any]) -> tuple[Outcome, Any]:
+            try:
+                return act(values)
+            except Exception as error:
+                self._error = error
+                return "failed", None
+
+        self._has_reported = True
+        outcome, result = self._comm.reduce(value, acting)
+        if self._error is not None:
+            raise self._error
+        if outcome == "failed":
+            self._may_be_published = True
+            self._comm.barrier()  # raises rank 0's error
+        return outcome, result
+
+    def _with_rank_files(self, files: list[Any]) -> tuple[Outcome, Any]:
+        self._files = files
+        if self._destination.peer_copies or not self._is_one_disk():
+            return "separate disks", files
+        self._publish(RankGroup(alone=True), True, self._destination.view_leaders)
+        return "committed", None
+
+    def _is_one_disk(self) -> bool:
+        """Asked by rank 0. A stale listing only costs more exchanges."""
+        if self._comm.size == 1:
+            return True
+        notes = map(claims.writing_note, self._destination.view_leaders)
+        with suppress(StorageError):
+            return self._data.entries().keys() >= {*notes, *map(rank_file, range(self._comm.size))}
+        return False
+
+    def _publish(self, comm: RankGroup, disk_leader: bool, notes: Sequence[int]) -> None:
+        """The commit itself. `comm` is rank 0 alone or all ranks, and `notes` are those that this one answers for."""
+        folder, data, save_id = self._folder, self._data, self._destination.save_id
+        self._stage_copies(comm, self._models)
+        if peer_copies := self._destination.peer_copies:
+            outputs = [output for model in self._models.values() for output in model.outputs]
+            sizes = [file["size"] for file in self._files]
+            self._copies += peer_copies.make(comm, data, sizes, outputs, self._staged)
+        encoded = self._manifest(self._derived).encode() if comm.rank == 0 else b""
+        encoded = comm.reduce(disk_leader, lambda leads: encoded if any(leads[1:]) else b"") or encoded
+        # Whatever needs space is written before the first file of the old save is replaced.
         if disk_leader:
-            deletion.remove_stale_copies(folder, save_id)
-        if has_note:
-            data.remove(claims.committing_note(comm.rank))
-    return disk_leader
+            deletion.note_copies(folder, save_id, self._derived)
+            manifest = _stage_manifest(self._staged, folder, encoded)
+        _each(data, partial(claims.claim_commit, data), notes)
+        comm.barrier()
+        for copy in self._copies:
+            copy.publish()
+        comm.barrier()
+        self._may_be_published = True
+        if disk_leader:
+            manifest.publish()
+        comm.barrier()
+        with deletion.best_effort():
+            if disk_leader:
+                deletion.remove_stale_copies(folder, save_id)
+            _each(data, data.remove, [claims.committing_note(rank) for rank in notes])
+        self._after(comm, disk_leader)
+
+    def _stage_copies(self, comm: RankGroup, models: PlannedModels) -> None:
+        """Write, unpublished, those of the models' files with fixed names that are not written yet."""
+
+        @cache
+        def written() -> UnifiedSource:
+            return UnifiedSource(self._folder, self._manifest({}), FolderViews(comm, self._folder))
+
+        for part, model in models.items():
+            stream: Stream = partial(_read_back, comm, written, part, model.plan)
+            if model.live and comm.size == self._comm.size:
+                comm.bind(model.adapter.device, model.adapter.process_groups())
+                stream = partial(live_slabs, comm, model.plan)
+            outputs = [output for output in model.outputs if output.name not in self._derived]
+            sinks, files = self._staged.enter_context(gathered(comm, stream, self._folder, outputs))
+            self._copies += sinks
+            self._derived |= files
+
+    def _manifest(self, derived: Mapping[str, DerivedFile]) -> Manifest:
+        destination, models = self._destination, self._models
+        return Manifest.of(
+            models[None].table(),
+            {part: model.table() for part, model in models.items() if part is not None},
+            destination.run,
+            id=destination.save_id,
+            name=destination.folder.parent()[1],
+            pinned=destination.pinned,
+            derived=dict(derived),
+            files=self._files,
+        )
 
 
-def _stage_copies(
-    comm: RankGroup, staged: ExitStack, folder: Store, models: PlannedModels, manifest_with: Callable[..., Manifest]
-) -> tuple[list[Sink], dict[str, DerivedFile]]:
-    """Write the files with fixed names, unpublished. Those that are not published when `staged` ends are dropped."""
-
-    @cache
-    def written() -> UnifiedSource:
-        return UnifiedSource(folder, manifest_with({}), FolderViews(comm, folder))
-
-    sinks: list[Sink] = []
-    derived: dict[str, DerivedFile] = {}
-    for part, model in models.items():
-        stream: Stream = partial(_read_back, comm, written, part, model.plan)
-        if model.live:
-            comm.bind(model.adapter.device, model.adapter.process_groups())
-            stream = partial(live_slabs, comm, model.plan)
-        model_sinks, model_files = staged.enter_context(gathered(comm, stream, folder, model.outputs))
-        sinks += model_sinks
-        derived |= model_files
-    return sinks, derived
+def _each(store: Store, action: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """There is a note for each machine, and each change to one waits for the storage."""
+    with ThreadPoolExecutor(store.readers, "unified_ckpt-notes") as pool:
+        list(pool.map(action, items) if items[1:] else map(action, items))
 
 
 def _stage_manifest(staged: ExitStack, folder: Store, encoded: bytes) -> Sink:
@@ -159,25 +259,9 @@ def _read_back(
         source.fill([])
 
 
-def _is_disk_leader(rank: int, data: Store, size: int) -> bool:
-    if data.size(rank_file(rank)) != size:
-        raise StorageError(f"{data.path(rank_file(rank))} vanished during the save. Is another job using this folder?")
+def _is_disk_leader(rank: int, data: Store) -> bool:
+    """Whether no lower rank sees the same folder."""
     if rank == 0 or data.size(rank_file(0)) is not None:
         return rank == 0
     seen = data.entries()
     return not any(rank_file(lower) in seen for lower in range(rank))
-
-
-def _manifest(
-    destination: Destination, models: PlannedModels, files: list[Any], derived: dict[str, DerivedFile]
-) -> Manifest:
-    return Manifest.of(
-        models[None].table(),
-        {part: model.table() for part, model in models.items() if part is not None},
-        destination.run,
-        id=destination.save_id,
-        name=destination.folder.parent()[1],
-        pinned=destination.pinned,
-        derived=derived,
-        files=files,
-    )

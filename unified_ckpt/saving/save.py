@@ -26,7 +26,7 @@ from unified_ckpt.options import Options
 from unified_ckpt.planning import lossy
 from unified_ckpt.planning.save_plan import SavePlan, plan_save
 from unified_ckpt.saving.background import Pending
-from unified_ckpt.saving.commit import Destination, PlannedModel, PlannedModels, commit
+from unified_ckpt.saving.commit import AfterCommit, Destination, PlannedModel, PlannedModels, commit
 from unified_ckpt.saving.pool import StagingPool
 from unified_ckpt.saving.snapshot import Snapshot
 from unified_ckpt.saving.unbuffered import Unbuffered
@@ -53,7 +53,7 @@ class Contents:
 # By part name. The main model comes first, under None.
 Models = Mapping[str | None, Contents]
 # Runs a commit for the given ranks, with whatever must come before and after it.
-AroundCommit = Callable[[RankGroup, Callable[[], bool]], None]
+AroundCommit = Callable[[RankGroup, Callable[[AfterCommit], None]], None]
 
 
 class _Entry(NamedTuple):
@@ -69,15 +69,17 @@ def plan(comm: RankGroup, models: Models, options: Options) -> PlannedModels:
     return {part: _plan_model(comm, part, contents, options) for part, contents in models.items()}
 
 
-def write(comm: RankGroup, destination: Destination, models: PlannedModels, pool: StagingPool) -> bool:
-    """Commit from the live tensors. Returns what `commit` does."""
+def write(
+    comm: RankGroup, destination: Destination, models: PlannedModels, pool: StagingPool, after: AfterCommit
+) -> None:
+    """Commit from the live tensors."""
     entries = [(entry.name, entry.data) for _, entry in _entries(models, comm.rank)]
     if not any(is_accelerator(tensor.device) for _, tensor in entries):
-        return commit(comm, destination, models, entries)
+        return commit(comm, destination, models, entries, after)
     # The smallest snapshot is a double buffer between the device and the disk.
     with closing(Snapshot([], entries, 0, pool)) as snapshot:
         snapshot.take()
-        return commit(comm, destination, models, snapshot.entries)
+        commit(comm, destination, models, snapshot.entries, after)
 
 
 def in_background(
@@ -89,7 +91,9 @@ def in_background(
     around: AroundCommit,
 ) -> Pending:
     """Once started, it copies what can change before the next optimizer step, and the rest until that step."""
-    ranks_on_host = comm.all_gather(socket.gethostname()).count(socket.gethostname())
+    # Also a barrier: no rank starts to write unless all have planned.
+    hosts = comm.kinds(socket.gethostname())
+    ranks_on_host = hosts.count(hosts[comm.rank])
     steady = {part: _steady_keys(model) for part, model in models.items()}
     now: list[tuple[str, torch.Tensor | Computed]] = []
     later: list[tuple[str, torch.Tensor | Computed]] = []
@@ -114,7 +118,7 @@ def in_background(
 def _plan_model(comm: RankGroup, part: str | None, contents: Contents, options: Options) -> PlannedModel:
     adapter = contents.adapter
     comm.bind(adapter.device, adapter.process_groups())
-    adapter.begin_save()
+    adapter.begin_save(comm.barrier)
     capture = adapter.capture(optimizer=contents.optimizer, omit=contents.omit)
     if part is not None:  # the generators belong to the process, and go with the main model
         capture.states = {name: state for name, state in capture.states.items() if not name.startswith(sections.RNG)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -114,8 +115,8 @@ class EngineJob(Job):
                 f"A resume does not get the gradients of the micro batches since then. {advice}"
             )
 
-    def begin_save(self) -> None:
-        self.wrapper.begin_save()
+    def begin_save(self, wait_for_all: Callable[[], None]) -> None:
+        self.wrapper.begin_save(wait_for_all)
 
     def small_state(self) -> dict[str, Any]:
         return progress.capture(self.engine)

@@ -26,7 +26,7 @@ class Wrapper:
     def flat_params(self, cut_of: CutOf) -> Iterator[FlatParameter]:
         return iter(())
 
-    def begin_save(self) -> None:
+    def begin_save(self, wait_for_all: Callable[[], None]) -> None:
         """Have the effects on the engine that DeepSpeed's own save has. All ranks call."""
 
     def begin_load(self) -> None:

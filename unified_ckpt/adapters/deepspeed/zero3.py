@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -55,9 +55,10 @@ class Stage3(WithMasters):
                 )
             yield flat_param
 
-    def begin_save(self) -> None:
+    def begin_save(self, wait_for_all: Callable[[], None]) -> None:
         # Scripts read these small parameters directly, also after `empty_partition_cache()` and a save.
         if any(param.ds_status is ZeroParamStatus.NOT_AVAILABLE for param in self.wrapper.persistent_parameters):
+            wait_for_all()
             self.wrapper.checkpoint_event_prologue()
             self.wrapper.checkpoint_event_epilogue()
 
