@@ -29,6 +29,10 @@ class CorruptCheckpointError(CheckpointError):
         self.offset = offset
 
 
+class DivergedError(CheckpointError):
+    """The checkpoint that a resume would choose has trained weights that are NaN or infinite."""
+
+
 class FormatVersionError(CheckpointError):
     """A newer release wrote the checkpoint."""
 

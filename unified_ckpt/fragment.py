@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import torch
 
@@ -125,6 +125,25 @@ class Lossy:
         return replace(self, optimizer_precision=coarsest)
 
 
+@dataclass(frozen=True)
+class Finiteness:
+    """The tensors of one model in which a save found NaN or infinite values, by their weights' names."""
+
+    MOST_NAMES: ClassVar[int] = 3
+
+    # Trained weights that began finite, and optimizer moments. Beyond `MOST_NAMES`, only one more is listed.
+    diverged: tuple[str, ...] = ()
+    moments: tuple[str, ...] = ()
+    # All trained weights that began so.
+    from_start: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        """The worse finding, as a clause."""
+        names = self.diverged or self.moments
+        listed = ", ".join(names[: self.MOST_NAMES]) + (" and more" if names[self.MOST_NAMES :] else "")
+        return f"there are NaN or infinite values in {'' if self.diverged else 'the moments of '}{listed}"
+
+
 @dataclass
 class Catalog:
     """The whole tensors of a job or a checkpoint, whatever their cut."""
@@ -199,5 +218,7 @@ class Capture:
     optimizer_held: set[str] = field(default_factory=set)
     # Names the cuts of the tensors that this rank steps. Called only if the ranks' optimizers differ.
     optimizer_cuts: Callable[[], list[str]] = list
+    # The trained weights of which this rank's part began with values that are not finite.
+    began_not_finite: set[str] = field(default_factory=set)
     # Where planning keeps what the next save of the same model can use again.
     plan_cache: dict[str, Any] = field(default_factory=dict)

@@ -109,6 +109,8 @@ class Options(BaseModel):
     optimizer_settings: Annotated[Literal["keep", "new"], _AnyCase] = "keep"
     # On a load that reshards: refuse state that differed by rank, or give all ranks the "first" rank's.
     rank_state: Annotated[Literal["refuse", "first"], _AnyCase] = "refuse"
+    # When `auto_resume` or a list of places meets a diverged save: "stop" and name the last good one, or "go_back".
+    on_divergence: Annotated[Literal["stop", "go_back"], _AnyCase] = "stop"
 
     def updated(self, values: Mapping[str, Any], where: str = "the options") -> Options:
         """A copy with these values, checked. `where` tells an error's reader where they were given."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from unified_ckpt.fragment import Capture, Catalog, Fragment, Key, OptimizerInfo
+from unified_ckpt.fragment import Capture, Catalog, Finiteness, Fragment, Key, OptimizerInfo
 from unified_ckpt.geometry import Box, Shape, flat_boxes
 
 Progress = Callable[[int], None]
@@ -30,6 +30,8 @@ class Source(ABC):
     facts: Mapping[str, Any] = {}
     notes: Sequence[str] = ()
     lacks_optimizer: str | None = None
+    # What its save found of NaN and infinite values. None if it did not look.
+    finiteness: Finiteness | None = None
     # Files such as config.json that an importer made. They go over any that lie beside the checkpoint.
     side_files: Mapping[str, bytes] = {}
     # The further models of the checkpoint by name, and the name of this one if it is such a part.
@@ -40,6 +42,17 @@ class Source(ABC):
     def label(self) -> str:
         """What messages call it."""
         return self.path if self.part is None else f"{self.path} (part {self.part!r})"
+
+    def models(self) -> dict[str | None, Source]:
+        """This one under None, and then its parts."""
+        return dict([(None, self), *self.parts.items()])
+
+    def divergence(self) -> str | None:
+        """A clause that names the weights, if this model or one of its parts is known to have diverged."""
+        for part, model in self.models().items():
+            if model.finiteness and model.finiteness.diverged:
+                return model.finiteness.describe() + ("" if part is None else f" of the part {part!r}")
+        return None
 
     @abstractmethod
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
@@ -58,6 +71,10 @@ class Source(ABC):
 
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:  # noqa: B027
         """Test the checksums of these tensors, in a format where `fill` cannot do that as it reads."""
+
+    def stored_with(self, key: Key) -> Key:
+        """One key for all tensors whose values lie in the same bytes, as Adam's two rounded moments do."""
+        return key
 
     def stored_bytes(self, key: Key) -> int:
         return self.catalog.tensors[key].nbytes

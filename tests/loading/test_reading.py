@@ -18,8 +18,10 @@ from tests.support.ranks import run_ranks
 from unified_ckpt.storage import LocalStore, local
 
 
-@pytest.mark.parametrize("replicas, shards", [(3, 1), (2, 2), (3, 2)])
-def test_what_replicas_want_is_read_by_one_of_them(tmp_path, replicas, shards):
+@pytest.mark.parametrize(
+    "replicas, shards, precision", [(3, 1, "exact"), (2, 2, "exact"), (3, 2, "exact"), (2, 1, "int8")]
+)
+def test_what_replicas_want_is_read_by_one_of_them(tmp_path, replicas, shards, precision):
     def build(seed):
         torch.manual_seed(seed)
         model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))).to(device())
@@ -33,10 +35,10 @@ def test_what_replicas_want_is_read_by_one_of_them(tmp_path, replicas, shards):
 
     def work():
         first, second, sizes, read = build(1), build(2), [], LocalStore.read_once
-        unified_ckpt.save(tmp_path, *first)
+        unified_ckpt.save(tmp_path, *first, optimizer_precision=precision)
         LocalStore.read_once = lambda *args: (sizes.append(len(args[3])), read(*args))
         unified_ckpt.load(tmp_path, *second)
-        assert_same_state(torch_state(*second), torch_state(*first))
+        assert_same_state(torch_state(*second), torch_state(*first), skip=[] if precision == "exact" else ["exp_avg"])
         return sum(sizes)
 
     read = run_ranks(replicas * shards, work)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unified_ckpt.adapters import modules, regrouping, rng, schedule
+from unified_ckpt.adapters import first_values, modules, regrouping, rng, schedule
 from unified_ckpt.adapters.job_restore import JobRestore
 from unified_ckpt.adapters.model_record import check_whole, record_of
 from unified_ckpt.adapters.optimizers.capture import capture_optimizer, refuse_gather
@@ -98,7 +98,7 @@ class Job(ABC):
         record = record_of(self.module)
         for hook in record.half_loaded or ():
             hook.remove()
-        record.half_loaded = None
+        record.half_loaded, record.half_filled, record.optimizer_half_filled = None, set(), False
 
     def hold_steps(self, wait: Callable[[], object]) -> list[Any]:
         def hook(*_: Any) -> None:
@@ -214,7 +214,10 @@ class Job(ABC):
         catalog = self.describe()
         catalog.omitted = {name for name in omit if catalog.tensors.pop(Key(name), None)}
         capture = Capture(catalog, list(self.weight_fragments(catalog.weights())))
-        capture.plan_cache = record_of(self.module).plan_cache
+        record = record_of(self.module)
+        first_values.note(record, first_values.unseen(record, catalog), capture.fragments, has_trained=True)
+        capture.began_not_finite = {name for name, finite in record.began_finite.items() if not finite}
+        capture.plan_cache = record.plan_cache
         capture.states = self.module_states.capture()
         capture.states |= self.small_state() | rng.capture(self.device, self.accelerators()[1:])
         if optimizer and self.optimizer is not None:
@@ -228,6 +231,12 @@ class Job(ABC):
             section = schedule.section_of(examples) if apart else sections.SCHEDULER
             capture.states |= schedule.capture(self.scheduler, examples, section)
         return capture
+
+    def note_first_values(self) -> None:
+        """Call it before the first step."""
+        record = record_of(self.module)
+        names = first_values.unseen(record, self.describe())
+        first_values.note(record, names, self.weight_fragments(names), has_trained=False)
 
     def _report_trained_padding(self) -> None:
         trained = []

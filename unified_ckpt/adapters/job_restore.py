@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from unified_ckpt.adapters import regrouping, schedule
+from unified_ckpt.adapters import first_values, regrouping, schedule
 from unified_ckpt.adapters.model_record import record_of
 from unified_ckpt.adapters.optimizers import settings
 from unified_ckpt.adapters.optimizers.restore import OptimizerRestore
 from unified_ckpt.conventions import sections
+from unified_ckpt.errors import some
 from unified_ckpt.fragment import Fragment, Key, OptimizerInfo, cast_into
 from unified_ckpt.source import Match, advise
 
@@ -39,6 +40,7 @@ class JobRestore:
             misfits.append(misfit)
             self._schedule = False
         (self.problems if request.strict else self.warnings).extend(misfits)
+        self._check_covers_failed_load()
 
     def begin(self) -> list[Fragment]:
         job, names = self.job, self.match.names
@@ -46,6 +48,9 @@ class JobRestore:
         resized = job.resize_as_expected()
         fragments = [replace(weight, key=Key(names[weight.key.name])) for weight in job.weight_fragments(names)]
         job.mark_half_loaded()
+        record = record_of(job.module)
+        record.half_filled.update(names)
+        record.optimizer_half_filled |= self._optimizer is not None
         job.zero_padding(names)
         if self._regrouping:
             self._regrouping.apply()
@@ -62,11 +67,24 @@ class JobRestore:
             self._enter_train_mode()
             regrouping.inherit(record_of(job.module), match.states.get(sections.SETUP))
         job.finish_load(match)
+        first_values.inherit(record_of(job.module), match)
         job.module_states.restore(match.states)
         if self._schedule:
             self._restore_schedule()
         if match.request.rng:
             job.restore_rng(match)
+
+    def _check_covers_failed_load(self) -> None:
+        """Bytes are verified where they land, so a load that met damage has left some in the job."""
+        record = record_of(self.job.module)
+        left = sorted(record.half_filled - self.match.names.keys())
+        if record.optimizer_half_filled and self._optimizer is None and self.job.optimizer is not None:
+            left.insert(0, "the optimizer's state")
+        if left:
+            self.problems.append(
+                f"A load that failed has changed {some(left)}, which this one would leave as it is. "
+                "Build the model and the optimizer anew, and load into those."
+            )
 
     def _plan_optimizer(self) -> list[str]:
         """Returns the misfits."""

@@ -17,6 +17,9 @@ _ATTRIBUTE = "_unified_ckpt_record"
 class ModelRecord:
     # While a load has begun and not succeeded: the hooks that keep the model's optimizers from stepping.
     half_loaded: list[Any] | None = None
+    # The weights that such loads have begun to fill, and whether they have begun on the optimizer's state.
+    half_filled: set[str] = field(default_factory=set)
+    optimizer_half_filled: bool = False
     # As `Capture.plan_cache`.
     plan_cache: dict[str, Any] = field(default_factory=dict)
     # A digest of each `Setup` that the job was seen in, and whether it was first seen before its first step.
@@ -24,6 +27,8 @@ class ModelRecord:
     seen_from_start: bool = False
     # The parameters that needed gradients in any of those.
     ever_trainable: set[str] = field(default_factory=set)
+    # By the name of each trained weight that has been looked at: whether this rank's part of it began finite.
+    began_finite: dict[str, bool] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or pickle of the model starts afresh, and opens where this package is not installed.

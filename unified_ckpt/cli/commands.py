@@ -12,6 +12,7 @@ import torch
 
 from unified_ckpt.cli import destination
 from unified_ckpt.cli.diff import compare, compared_keys
+from unified_ckpt.cli.inspection import finiteness
 from unified_ckpt.cli.terminal import Bars
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import sections
@@ -77,6 +78,7 @@ def verify(source: Source, bars: Bars) -> Report:
         "format": source.format,
         "parts": list(source.parts),
         "bytes": total,
+        **finiteness(source),
         "without_checksums": sorted({member.file.path for member in members if member.crc is None}),
     }
 

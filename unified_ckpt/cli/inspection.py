@@ -28,6 +28,7 @@ def inspect(source: Source) -> dict[str, Any]:
         "part": source.part,
         "format": source.format,
         "lossy": catalog.lossy.options() or None,
+        **finiteness(source),
         "step": catalog.step,
         "world_size": catalog.world_size,
         "layout": catalog.layout,
@@ -42,6 +43,13 @@ def inspect(source: Source) -> dict[str, Any]:
         "notes": list(dict.fromkeys([*source.notes, *states.get(sections.NOTES, ())])),
         "parts": {name: inspect(part) for name, part in source.parts.items()},
     }
+
+
+def finiteness(source: Source) -> dict[str, Any]:
+    """As the save recorded it. "diverged" covers the parts too, and is None if the save did not look."""
+    found = source.finiteness
+    moments = found.describe() if found and found.moments else None
+    return {"diverged": found and source.divergence() is not None, "not_finite": source.divergence() or moments}
 
 
 def _optimizer(source: Source, optimizer: OptimizerInfo) -> dict[str, Any]:

@@ -56,6 +56,8 @@ def _model_rows(report: Report) -> Iterator[tuple[str, Any]]:
         yield "part", repr(report["part"])
     if report["lossy"]:
         yield "lossy", ", ".join(f"{key}={value}" for key, value in report["lossy"].items())
+    if report["not_finite"]:
+        yield "diverged" if report["diverged"] else "caution", report["not_finite"]
     if report["step"] is not None:
         yield "step", report["step"]
     yield "saved by", ", ".join([f"{report['world_size']} rank(s)", *report["layout"].values()])
@@ -82,6 +84,8 @@ def _optimizer_rows(optimizer: Report) -> Iterator[tuple[str, str]]:
 
 def verdict(report: Report) -> Iterator[str]:
     yield f"{report['path']} is whole{_with_parts(report)}: {filesize.decimal(report['bytes'])} read."
+    if report["not_finite"]:
+        yield f"{'The run had diverged' if report['diverged'] else 'Caution'}: {report['not_finite']}."
     if unchecked := report["without_checksums"]:
         yield f"Only the size was checked of files that carry no checksums:{listing(unchecked)}"
 

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, listing
-from unified_ckpt.format import encoded, reads, small_state
+from unified_ckpt.format import encoded, finiteness, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import (
     PADDING,
@@ -90,6 +90,7 @@ class UnifiedSource(Source):
         self._prefix = "" if part is None else part_prefix(list(manifest.parts).index(part) + 1)
         self.catalog, self._layouts = table.contents(store.path(MANIFEST), [file.size for file in manifest.files])
         self._encodings = table.encodings()
+        self.finiteness = finiteness.read(manifest.job, part)
         keys = list(self.catalog.tensors)
         self.varies = {keys[number] for number in table.varies}
         self._files = files or RankFiles(store, manifest, folder_views)
@@ -134,6 +135,9 @@ class UnifiedSource(Source):
                 fragments.append(Fragment(key, Box.whole(shape), torch.empty(shape, dtype=torch.uint8, device="cpu")))
         self.fill(fragments, rank)
         return {f.key.name: small_state.decode(as_bytes(f.data), f"{f.key} of {self.path}") for f in fragments}
+
+    def stored_with(self, key: Key) -> Key:
+        return self._sharing(key)[0]
 
     def stored_bytes(self, key: Key) -> int:
         if key not in self._encodings:

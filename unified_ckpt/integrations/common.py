@@ -86,6 +86,7 @@ def check_at_start(
     comm.bind(job.device, job.process_groups())
     with torch.no_grad():
         job.check_optimizer(options.gather_optimizer)
+        job.note_first_values()
         capture = job.capture(omit=omit)
         capture.states.update(states)
         plan = plan_save(comm, capture)

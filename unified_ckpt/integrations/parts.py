@@ -70,7 +70,9 @@ def load_all(
         if len(loads) > 1:
             for load in loads.values():
                 load.mark_half_loaded()
-        loaded = {name: load.run(mark_whole=False) for name, load in loads.items()}
+        for load in loads.values():
+            load.fill()
+        loaded = {name: load.finish() for name, load in loads.items()}
     for load in loads.values():
         load.mark_whole()
     return loaded

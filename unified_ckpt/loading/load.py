@@ -45,8 +45,8 @@ class Fit:
 class PreparedLoad:
     """A load that has passed every check on all ranks, and has changed nothing yet.
 
-    To load several models as one: prepare all, mark all as half loaded, run all with `mark_whole=False`, and then
-    mark all as whole. Damage that the last one meets then stops the first from training too.
+    To load several models as one: prepare all, mark all as half loaded, fill all, finish all, and mark all as
+    whole. Damage that the last one meets then stops the first from training, and no small state has been set.
     """
 
     comm: RankGroup
@@ -61,17 +61,21 @@ class PreparedLoad:
     def mark_whole(self) -> None:
         self.adapter.mark_whole()
 
-    def run(self, *, mark_whole: bool = True) -> Loaded:
-        comm, source = self.comm, self.match.source
+    def fill(self) -> None:
+        """Read and verify the tensors. Only this can meet damage."""
+        comm = self.comm
         with comm.operation("load"), torch.no_grad():
             comm.bind(self.adapter.device, self.adapter.process_groups())
             for warning in self.warnings:
                 comm.warn(warning)
             self._fill(self.restore.begin())
             comm.barrier()
+
+    def finish(self) -> Loaded:
+        comm, source = self.comm, self.match.source
+        with comm.operation("load"), torch.no_grad():
+            comm.bind(self.adapter.device, self.adapter.process_groups())
             self.restore.finish()
-        if mark_whole:
-            self.mark_whole()
         log.info("Loaded %s, saved on %d ranks, on %d", source.label, source.catalog.world_size, comm.size)
         return Loaded(source.path, self.match)
 
@@ -100,7 +104,11 @@ class PreparedLoad:
 
 def load(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> Loaded:
     with comm.operation("load"):
-        return prepare(comm, adapter, source, request).run()
+        prepared = prepare(comm, adapter, source, request)
+        prepared.fill()
+        loaded = prepared.finish()
+    prepared.mark_whole()
+    return loaded
 
 
 def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request) -> PreparedLoad:
@@ -122,6 +130,8 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
         found = left + fit.warnings + drifted
         if saved.lossy:
             found.append(f"this checkpoint is lossy: {saved.lossy}. The run will not continue exactly.")
+        if (odd := source.finiteness) and (odd.diverged or (odd.moments and request.optimizer)):
+            found.append(f"{'the run had diverged: ' if odd.diverged else ''}{odd.describe()}.")
         found += comm.union(restore.warnings)
         if not same_ranks:
             found += _first_copies(source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 
 import torch
 import torch.distributed as dist
@@ -31,9 +31,13 @@ class _Replicated:
     by_reader: dict[int, list[Fragment]]
 
     @classmethod
-    def among(cls, ranks: Sequence[int], fragments: list[Fragment]) -> _Replicated:
-        shares = balance(fragments, len(ranks), lambda fragment: fragment.data.nbytes)
-        return cls(ranks, {reader: share for reader, share in zip(ranks, shares) if share})
+    def among(cls, ranks: Sequence[int], fragments: list[Fragment], source: Source) -> _Replicated:
+        # Fragments that are stored together get one reader, or each of two would read the bytes of both.
+        together: dict[Key, list[Fragment]] = {}
+        for fragment in fragments:
+            together.setdefault(source.stored_with(fragment.key), []).append(fragment)
+        shares = balance(list(together.values()), len(ranks), lambda group: sum(each.data.nbytes for each in group))
+        return cls(ranks, {reader: list(chain(*share)) for reader, share in zip(ranks, shares) if share})
 
     def received_by(self, rank: int) -> list[Fragment]:
         return [fragment for reader, share in self.by_reader.items() if reader != rank for fragment in share]
@@ -77,12 +81,12 @@ def _plan(
     sendable = _sendable(source, fragments, device) if comm.size > 1 else {}
     everyone = range(comm.size)
     common = _wanted_by_all(comm, source, sendable) if linked(everyone) else []
-    everywhere = _Replicated.among(everyone, [sendable.pop(key) for key in common])
+    everywhere = _Replicated.among(everyone, [sendable.pop(key) for key in common], source)
 
     rest = list(sendable.values())
     replicas, any_replicas = _replicas(comm, rest)
     # A new communicator would cost more than reading twice.
-    among_replicas = _Replicated.among(replicas, rest if len(replicas) > 1 and linked(replicas) else [])
+    among_replicas = _Replicated.among(replicas, rest if len(replicas) > 1 and linked(replicas) else [], source)
     return everywhere, among_replicas, bool(common) or any_replicas
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from unified_ckpt.conventions import folder_names
+from unified_ckpt.format.finiteness import DIVERGED
 from unified_ckpt.format.manifest import Manifest, Summary
 from unified_ckpt.format.tensor_table import RUN_PREFIX
 
@@ -47,6 +48,8 @@ class Save:
     # Whether retention must leave it alone, and whether it is taken as the newest only if there is no other.
     protected: bool = False
     aside: bool = False
+    # Whether its save found that a trained weight had become NaN or infinite.
+    diverged: bool = False
 
     @classmethod
     def of(cls, name: str, manifest: Summary | Manifest) -> Save:
@@ -66,6 +69,7 @@ class Save:
             # Under another name, it is a copy that the user made in order to keep it.
             protected=manifest.pinned or manifest.name != name.rpartition("/")[2],
             aside=manifest.pinned and not fact("milestone"),
+            diverged=DIVERGED in manifest.job,
         )
 
     @classmethod

@@ -73,6 +73,10 @@ def _select(survey: Survey, policy: RetentionPolicy, newest: Save) -> tuple[list
     inherited = newest_first(save for save in others if newest.knows(save) and not newest.comes_after(save))
     ranked = [save.name for save in own + inherited if save.name not in spared]
     expired = ranked[max(policy.keep - len(spared), 0) :]
+    # Saving goes on after a run has diverged, and must not push out the last save from before.
+    whole = [survey.folders[save.name] for save in own + inherited if save.name in survey.folders]
+    good = next((folder.name for folder in whole if folder.save and not (folder.save.diverged or folder.damaged)), None)
+    expired = [name for name in expired if name != good]
     unknown = [save.name for save in others if not newest.knows(save) and save.name not in spared]
     return [survey.folders[name] for name in expired], [survey.folders[name] for name in unknown]
 

@@ -53,6 +53,8 @@ class SavePlan:
     gaps: dict[str, float] = field(default_factory=dict)
     # This rank's sections of small state, with those that planning has added.
     states: dict[str, Any] = field(default_factory=dict)
+    # As `Capture.began_not_finite`.
+    began_not_finite: Collection[str] = ()
 
     def layout(self, key: Key) -> Layout:
         return self.layouts[self.layout_numbers[key]]
@@ -94,6 +96,7 @@ def _plan(comm: RankGroup, capture: Capture, edited: set[str]) -> SavePlan:
     plan = SavePlan(catalog, optimizer, layouts, numbers, {}, own, varies, weight_gaps, capture.states)
     for fragment in fragments:
         plan.held.setdefault(fragment.key, []).append(fragment)
+    plan.began_not_finite = capture.began_not_finite
     _add_sections(comm.unguessed, plan, step)
     return plan
 

@@ -14,6 +14,7 @@ import torch
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CheckpointError, StorageError
 from unified_ckpt.exporters.outputs import Output, Wanted, stored_slabs, windows
+from unified_ckpt.format import finiteness
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import Entries, write_rank_file
 from unified_ckpt.format.reader import UnifiedSource
@@ -21,7 +22,7 @@ from unified_ckpt.format.tensor_table import TensorTable
 from unified_ckpt.format.views import FolderViews
 from unified_ckpt.fragment import Key
 from unified_ckpt.planning.save_plan import SavePlan
-from unified_ckpt.saving import claims, deletion
+from unified_ckpt.saving import claims, deletion, divergence
 from unified_ckpt.saving.gather import Stream, gathered, live_slabs
 from unified_ckpt.saving.peer_copies import PeerCopies
 from unified_ckpt.source import Adapter
@@ -93,6 +94,8 @@ class _Commit:
         self._has_note = comm.rank in destination.view_leaders
         # All ranks' files, once they are written.
         self._files: list[Any] = []
+        # On rank 0: the manifest's keys about values that are not finite.
+        self._findings: dict[str, str] = {}
         # The files with fixed names. Those that are not published when `_staged` ends are dropped.
         self._staged = ExitStack()
         self._copies: list[Sink] = []
@@ -123,12 +126,13 @@ class _Commit:
             claims.announce(data, comm.rank, len(self._destination.view_leaders))
         # Also a barrier: the notes come before any data.
         gathers = comm.broadcast(any(output.wanted for model in self._live().values() for output in model.outputs))
-        file = write_rank_file(data, rank_file(comm.rank), entries)
+        check = divergence.DivergenceCheck({part: model.plan for part, model in self._models.items()})
+        file = write_rank_file(data, rank_file(comm.rank), check.watching(entries))
         if gathers:
             self._stage_copies(comm, self._live())
         if data.size(name := rank_file(comm.rank)) != file.size:
             raise StorageError(f"{data.path(name)} vanished during the save. Is another job using this folder?")
-        outcome, self._files = self._leave_to_first_rank(dict(file), self._with_rank_files)
+        outcome, self._files = self._leave_to_first_rank((dict(file), check.report()), self._with_rank_files)
         if outcome == "separate disks":
             disk_leader = _is_disk_leader(comm.rank, data)
             self._publish(comm, disk_leader, [comm.rank] if self._has_note else [])
@@ -155,8 +159,11 @@ class _Commit:
             self._comm.barrier()  # raises rank 0's error
         return outcome, result
 
-    def _with_rank_files(self, files: list[Any]) -> tuple[Outcome, Any]:
-        self._files = files
+    def _with_rank_files(self, posts: list[Any]) -> tuple[Outcome, Any]:
+        self._files = files = [file for file, _ in posts]
+        found = divergence.merged(self._models, [report for _, report in posts])
+        divergence.warn_of(found)
+        self._findings = finiteness.facts(found)
         if self._destination.peer_copies or not self._is_one_disk():
             return "separate disks", files
         self._publish(RankGroup(alone=True), True, self._destination.view_leaders)
@@ -222,7 +229,7 @@ class _Commit:
         return Manifest.of(
             models[None].table(),
             {part: model.table() for part, model in models.items() if part is not None},
-            destination.run,
+            {**destination.run, **self._findings},
             id=destination.save_id,
             name=destination.folder.parent()[1],
             pinned=destination.pinned,

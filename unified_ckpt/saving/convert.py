@@ -14,7 +14,7 @@ import torch
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import log
 from unified_ckpt.exporters.outputs import WRITERS, Output, render, slabs_of, stored_slabs
-from unified_ckpt.format import small_state
+from unified_ckpt.format import finiteness, small_state
 from unified_ckpt.format.encoded import Encoded, members
 from unified_ckpt.format.layout import Layout
 from unified_ckpt.format.manifest import MANIFEST, Manifest, RankFile, data_folder, new_save_id, rank_file
@@ -35,7 +35,7 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], options: Op
 
     The source's parts go into the same files. `beside` are further files, made from the main model.
     """
-    models = [source, *source.parts.values()]
+    models = list(source.models().values())
     ranks, save_id = max(model.catalog.world_size for model in models), new_save_id()
     plans = [_Plan(model, ranks, options, progress) for model in models]
 
@@ -54,7 +54,8 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], options: Op
         with folder.writing(output.name, output.most_bytes) as sink:
             derived[output.name] = render(output, sink, stored_slabs(source, output.wanted))
     parts = {name: plan.table for name, plan in zip(source.parts, plans[1:])}
-    manifest = Manifest.of(plans[0].table, parts, {}, id=save_id, pinned=False, derived=derived, files=files)
+    facts = finiteness.facts({part: model.finiteness for part, model in source.models().items()})
+    manifest = Manifest.of(plans[0].table, parts, facts, id=save_id, pinned=False, derived=derived, files=files)
     folder.write(MANIFEST, manifest.encode())
 
 
