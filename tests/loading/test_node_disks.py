@@ -23,7 +23,6 @@ from tests.support.faults import (
 )
 from tests.support.ranks import error_of, logged, run_ranks
 from unified_ckpt import CorruptCheckpointError
-from unified_ckpt.comm import RankGroup
 from unified_ckpt.format import relay
 from unified_ckpt.storage import LocalStore
 
@@ -117,10 +116,15 @@ def test_more_than_a_bucket_travels_in_several(tmp_path, monkeypatch):
         return torch.nn.Sequential(torch.nn.Linear(2500, 2001), torch.nn.Linear(3, 3))
 
     def work():
-        moved, collective, loaded = [], RankGroup.all_to_all, model(2)
-        RankGroup.all_to_all = lambda *args: moved.append(max(sum(args[2]), sum(args[4]))) or collective(*args)
+        moved, transferring, loaded = [], relay.transferring, model(2).double()  # a cast needs the bucket
+
+        def watched(comm, *both_ways):
+            moved.append(max(sum(len(data) for data, _ in transfers) for transfers in both_ways))
+            return transferring(comm, *both_ways)
+
+        relay.transferring = watched
         unified_ckpt.load("run", loaded)
-        assert all(map(torch.equal, loaded.parameters(), model(1).parameters()))
+        assert all(map(torch.equal, loaded.parameters(), model(1).double().parameters()))
         return moved
 
     on_nodes(tmp_path, "a", lambda: unified_ckpt.save("run", model(1)))

@@ -31,6 +31,7 @@ from tests.support.ranks import error_of, logged
 from tests.support.trainers import fit
 from unified_ckpt import CorruptCheckpointError, OptionError, RankError, StorageError
 from unified_ckpt.comm.pairs import PairLinks
+from unified_ckpt.storage import LocalStore
 
 
 def ranks_in(save):
@@ -43,10 +44,10 @@ def model(seed):
     return torch.nn.Sequential(torch.nn.Linear(2048, 2048, bias=False), torch.nn.Linear(3, 3))
 
 
-def assert_loads(path, seed):
-    loaded = model(99)
+def assert_loads(path, seed, dtype=torch.float32):
+    loaded = model(99).to(dtype)
     unified_ckpt.load(path, loaded)
-    assert all(map(torch.equal, loaded.parameters(), model(seed).parameters()))
+    assert all(map(torch.equal, loaded.parameters(), model(seed).to(dtype).parameters()))
 
 
 def move_to(node):
@@ -109,7 +110,11 @@ def test_trainer_goes_on_without_the_first_node_and_every_node_has_the_small_fil
     assert names_in(tmp_path / "b/run") == names_in(tmp_path / "c/run") == ["checkpoint-3"]
 
 
-def test_each_block_comes_from_a_copy_in_which_it_is_good(tmp_path):
+@pytest.mark.parametrize("in_memory, dtype", [(True, torch.float32), (False, torch.float64)])
+def test_each_block_comes_from_a_copy_in_which_it_is_good(tmp_path, monkeypatch, in_memory, dtype):
+    """Bytes go from a mapping straight into place, or through a bucket on both sides."""
+    monkeypatch.setattr(LocalStore, "in_memory", lambda store: in_memory)
+
     def damaged(places):
         """What a load says with these bytes of rank 0's file flipped, by node."""
         own = data_file("run", 0) if ranks_in("run").count(0) else None
@@ -118,7 +123,7 @@ def test_each_block_comes_from_a_copy_in_which_it_is_good(tmp_path):
         dist.barrier()
         with logged() as warnings:
             try:
-                assert_loads("run", 1)
+                assert_loads("run", 1, dtype)
             except CorruptCheckpointError as error:
                 warnings.append(f"failed: {error}")
         for at in places.get(Path.cwd().name, ()):

@@ -58,7 +58,7 @@ class RankFiles:
             ):
                 check = partial(check_index, self.relay.store.path(name), digest)
                 planned.append(reads.Read(name, offset, len(into), check, memoryview(into)))
-        self.relay.perform(planned)
+        self.relay.perform([read for read in planned if read.size])
         for rank, (header, table) in ends.items():
             index = parse_index(self.relay.store.path(rank_file(rank)), files[rank], header, table)
             # A tensor that the manifest has lost or renamed would otherwise just not be loaded.

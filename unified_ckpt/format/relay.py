@@ -5,23 +5,26 @@ A rank reads what its own disk has. What is missing or damaged there, a rank wit
 
 from __future__ import annotations
 
+import math
 import socket
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
 
+from unified_ckpt.comm.transfers import transferring
 from unified_ckpt.errors import CorruptCheckpointError, listing, log
 from unified_ckpt.format.reads import Fault, Read, join_neighbours, perform
-from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes
+from unified_ckpt.format.safetensors import CHUNK_BYTES, as_bytes, from_bytes
 from unified_ckpt.format.staging import host_buffer
 from unified_ckpt.format.views import FolderViews
-from unified_ckpt.storage import Store
+from unified_ckpt.storage import LocalStore, Store
+from unified_ckpt.storage.memory import map_to_read
 
-# The most that a rank sends, and the most that it receives, in one round. A larger index travels alone.
+# The most that a rank holds on its way out, and on its way in. A larger index travels alone.
 BUCKET_BYTES = 8 * CHUNK_BYTES
 _REQUESTS_A_ROUND = 64
 # So many views with the same damage are of one shared disk, and the rest need not be asked.
@@ -37,6 +40,8 @@ class _Request(NamedTuple):
     file: str
     offset: int
     size: int
+    # Whether they land in the asking rank's bucket, and not straight in their place.
+    staged: bool
 
     @property
     def padded_size(self) -> int:
@@ -57,10 +62,15 @@ class _Fetch:
     # The rank whose disk that was.
     faulty_rank: int = 0
 
+    def place(self) -> torch.Tensor:
+        """Where the rest belongs, for a read that has its own memory."""
+        assert self.read.into is not None
+        return from_bytes(self.read.into[len(self.verified) :], torch.uint8)
+
     def deliver(self, rest: memoryview) -> None:
-        data = memoryview(bytearray().join([self.verified, rest])) if self.verified else rest
-        if self.read.into is not None:
-            self.read.into[:] = data
+        data = self.read.into
+        if data is None:
+            data = memoryview(bytearray().join([self.verified, rest])) if self.verified else rest
         try:
             self.read.use(data)
         except CorruptCheckpointError as damage:
@@ -68,6 +78,19 @@ class _Fetch:
             if damage.offset - self.read.offset > len(self.verified):
                 self.verified, self.tried = bytes(data[: damage.offset - self.read.offset]), set()
             raise
+
+
+class _Bucket:
+    """Memory that each round uses again."""
+
+    def __init__(self) -> None:
+        self._memory = host_buffer(0, pinned=False)
+
+    def cut(self, requests: Sequence[_Request]) -> list[torch.Tensor]:
+        *starts, end = accumulate((request.padded_size for request in requests), initial=0)
+        if end > len(self._memory):
+            self._memory = host_buffer(max(end, BUCKET_BYTES), pinned=False)
+        return [self._memory[start : start + request.size] for start, request in zip(starts, requests)]
 
 
 class Relay:
@@ -104,17 +127,13 @@ class Relay:
             perform(self.store, reads)
             return
         waiting = deque(_Fetch(read) for read in reads if not self._sees(read.file))
-        rank = self.comm.rank
-
-        def failed(read: Read, fault: Fault) -> None:
-            waiting.appendleft(_Fetch(read, tried={self._views.view_of_rank[rank]}, fault=fault, faulty_rank=rank))
-
-        perform(self.store, [read for read in reads if self._sees(read.file)], failed)
+        own = deque(read for read in reads if self._sees(read.file))
         if None in self._listings:
+            self._read_own(_take(own, math.inf), waiting)
             if not self.comm.reduce(bool(waiting), any):
                 return
             self._list_all_views()
-        self._fetch(waiting)
+        self._fetch(waiting, own)
 
     def _list_on_first_rank(self) -> Listing | None:
         return self.store.entries() if self.comm.rank == 0 else None
@@ -160,57 +179,76 @@ class Relay:
         if not servers or len(fetch.tried) >= _MOST_TRIES:
             raise fetch.fault or CorruptCheckpointError(f"{self.store.path(read.file)} is missing.")
         server = rank if rank in servers else servers[rank % len(servers)]
-        return _Request(server, read.file, read.offset + len(fetch.verified), read.size - len(fetch.verified))
+        done = len(fetch.verified)
+        return _Request(server, read.file, read.offset + done, read.size - done, staged=read.into is None)
 
-    def _fetch(self, waiting: deque[_Fetch]) -> None:
-        """Ask for these reads and serve the other ranks', a round at a time, until no rank asks for more."""
+    def _read_own(self, reads: Sequence[Read], waiting: deque[_Fetch]) -> None:
+        rank = self.comm.rank
+
+        def failed(read: Read, fault: Fault) -> None:
+            waiting.appendleft(_Fetch(read, tried={self._views.view_of_rank[rank]}, fault=fault, faulty_rank=rank))
+
+        perform(self.store, reads, failed)
+
+    def _fetch(self, waiting: deque[_Fetch], own: deque[Read]) -> None:
+        """In each round, ask for some reads, serve the other ranks', and meanwhile do some from the own disk."""
         comm = self.comm
-        sent = received = host_buffer(0, pinned=False)
+        outgoing, incoming = _Bucket(), _Bucket()
+        in_memory = isinstance(self.store, LocalStore) and self.store.in_memory()
         while True:
             asked = [tuple(self._request(fetch)) for fetch in islice(waiting, _REQUESTS_A_ROUND)]
-            granted = [[_Request(*fields) for fields in requests] for requests in comm.reduce(asked, _grant)]
+            grants, any_own = comm.reduce((asked, in_memory, bool(own)), _grant)
+            granted = [[_Request(*fields) for fields in requests] for requests in grants]
             if not any(granted):
-                return
-            to_serve = [[request for request in requests if request.server == comm.rank] for requests in granted]
-            counts_out = [sum(request.padded_size for request in requests) for requests in to_serve]
-            counts_in = [0] * comm.size
-            for request in granted[comm.rank]:
-                counts_in[request.server] += request.padded_size
-            sent, received = _with_room(sent, sum(counts_out)), _with_room(received, sum(counts_in))
-            self._serve([request for requests in to_serve for request in requests], as_bytes(sent))
-            comm.all_to_all(received, counts_in, sent, counts_out)
-            served = [(request, waiting.popleft()) for request in granted[comm.rank]]
-            waiting.extendleft(self._deliver(served, as_bytes(received)))
+                if not any_own:
+                    return
+                self._read_own(_take(own, math.inf), waiting)
+                continue
+            mine = [(request, waiting.popleft()) for request in granted[comm.rank]]
+            staging = iter(incoming.cut([request for request, _ in mine if request.staged]))
+            places = [next(staging) if request.staged else fetch.place() for request, fetch in mine]
+            receives = [(place, request.server) for place, (request, _) in zip(places, mine)]
+            theirs = [(one, rank) for rank, some in enumerate(granted) for one in some if one.server == comm.rank]
+            served = self._serve([request for request, _ in theirs], outgoing, in_memory)
+            sends = [(data, rank) for data, (_, rank) in zip(served, theirs)]
+            with transferring(comm, sends, receives) as arrivals:
+                self._read_own(_take(own, sum(len(data) for data, _ in (*sends, *receives))), waiting)
+                for _, place, (request, fetch) in zip(arrivals, places, mine):
+                    if not self._deliver(request, fetch, as_bytes(place)):
+                        waiting.appendleft(fetch)
 
-    def _serve(self, requests: list[_Request], buffer: memoryview) -> None:
-        reads = []
+    def _serve(self, requests: list[_Request], bucket: _Bucket, in_memory: bool) -> list[torch.Tensor]:
+        """The bytes that are asked of this rank. Those of a file in memory are sent from where they are."""
+        files = {request.file for request in requests if in_memory}
+        mapped = {file: map_to_read(self.store.path(file), self._sizes[file]) for file in files}
+        buffers = iter(bucket.cut([request for request in requests if mapped.get(request.file) is None]))
+        served, reads = [], []
         for request in requests:
-            reads.append(Read(request.file, request.offset, request.size, lambda data: None, buffer[: request.size]))
-            buffer = buffer[request.padded_size :]
+            if (memory := mapped.get(request.file)) is not None:
+                served.append(torch.from_numpy(memory[request.offset : request.offset + request.size]))
+            else:
+                served.append(next(buffers))
+                reads.append(Read(request.file, request.offset, request.size, lambda data: None, as_bytes(served[-1])))
 
         # What is sent in place of the bytes fails its checksum, and the rank that asked then turns to another copy.
         def failed(read: Read, fault: Fault) -> None:
             self._report(read.file, self.comm.rank, f"{fault} (on {socket.gethostname()})")
 
         perform(self.store, reads, failed)
+        return served
 
-    def _deliver(self, served: list[tuple[_Request, _Fetch]], data: memoryview) -> list[_Fetch]:
-        """Returns those that must be asked of another copy."""
-        again = []
-        # The bytes arrive in the order of the ranks that sent them.
-        for request, fetch in sorted(served, key=lambda pair: pair[0].server):
-            try:
-                fetch.deliver(data[: request.size])
-            except CorruptCheckpointError as damage:
-                fetch.tried.add(self._views.view_of_rank[request.server])
-                fetch.fault, fetch.faulty_rank = damage, request.server
-                again.append(fetch)
-            else:
-                if fetch.fault:
-                    message = f"{fetch.fault} That is the copy on rank {fetch.faulty_rank}'s node. Another was used."
-                    self._report(request.file, fetch.faulty_rank, message)
-            data = data[request.padded_size :]
-        return again
+    def _deliver(self, request: _Request, fetch: _Fetch, data: memoryview) -> bool:
+        """False if another copy must be asked."""
+        try:
+            fetch.deliver(data)
+        except CorruptCheckpointError as damage:
+            fetch.tried.add(self._views.view_of_rank[request.server])
+            fetch.fault, fetch.faulty_rank = damage, request.server
+            return False
+        if fetch.fault:
+            message = f"{fetch.fault} That is the copy on rank {fetch.faulty_rank}'s node. Another was used."
+            self._report(request.file, fetch.faulty_rank, message)
+        return True
 
     def _report(self, file: str, rank: int, message: str) -> None:
         """Once for each copy of a file."""
@@ -219,14 +257,20 @@ class Relay:
             log.warning("%s", message)
 
 
-def _with_room(buffer: torch.Tensor, nbytes: int) -> torch.Tensor:
-    return buffer if len(buffer) >= max(nbytes, 1) else host_buffer(max(nbytes, BUCKET_BYTES), pinned=False)
+def _take(reads: deque[Read], nbytes: float) -> list[Read]:
+    """The next reads, of about this size in all."""
+    taken = []
+    while reads and nbytes > 0:
+        taken.append(reads.popleft())
+        nbytes -= taken[-1].size
+    return taken
 
 
-def _grant(asked_by_rank: list[list[tuple]]) -> list[list[tuple]]:
-    """The first of each rank's requests, such that no rank sends or receives more than a bucket."""
+def _grant(posts: list[tuple[list[tuple], bool, bool]]) -> tuple[list[list[tuple]], bool]:
+    """The first of each rank's requests, such that no bucket overflows, and whether any rank has own reads left."""
+    asked_by_rank, in_memory, has_own = zip(*posts)
     sending: Counter[int] = Counter()
-    granted: list[list[tuple]] = [[] for _ in asked_by_rank]
+    granted: list[list[tuple]] = [[] for _ in posts]
     for asked, taken in zip(asked_by_rank, granted):
         receiving = 0
         for fields in asked:
@@ -234,7 +278,7 @@ def _grant(asked_by_rank: list[list[tuple]]) -> list[list[tuple]]:
             used = max(receiving, sending[request.server])
             if used and used + request.padded_size > BUCKET_BYTES:
                 break
-            receiving += request.padded_size
-            sending[request.server] += request.padded_size
+            receiving += request.padded_size if request.staged else 0
+            sending[request.server] += 0 if in_memory[request.server] else request.padded_size
             taken.append(fields)
-    return granted
+    return granted, any(has_own)

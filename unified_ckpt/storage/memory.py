@@ -123,6 +123,13 @@ def remove_abandoned_spares(folder: str) -> None:
                 os.unlink(file.name)
 
 
+def map_to_read(path: str, size: int) -> np.ndarray | None:
+    """The memory of any file on tmpfs, or None unless it has at least this size."""
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY), np.uint8)
+    return None
+
+
 class MemoryStore(LocalStore):
     """A folder on tmpfs, for a save of a run whose older saves expire.
 
