@@ -9,7 +9,7 @@ import typer
 
 from unified_ckpt import __version__
 from unified_ckpt.cli import printing
-from unified_ckpt.cli.terminal import OTHER_ERROR, running, stop_on_signals
+from unified_ckpt.cli.terminal import OTHER_ERROR, quick_exit, running, stop_on_signals
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
 from unified_ckpt.errors import OptionError
 
@@ -292,7 +292,8 @@ def selftest(
 
 def main() -> None:
     stop_on_signals()
-    app(prog_name="unified-ckpt")
+    with quick_exit():
+        app(prog_name="unified-ckpt")
 
 
 def _dtype(text: str | None) -> str | None:

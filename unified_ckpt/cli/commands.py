@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -259,26 +258,28 @@ def _warn_if_lossy(source: Source) -> None:
 @contextmanager
 def _new_folder(store: Store, kind: destination.OutputKind, reads: Reads, force: bool, bars: Bars) -> Iterator[Store]:
     """A folder to fill, whose files appear in `store` only if what they were made from was undamaged."""
-    with destination.folder_for(store, next(iter(reads)), force, kind) as folder, _checked(reads, bars) as wait:
+    with destination.folder_for(store, next(iter(reads)), force, kind) as folder:
         if folder is store:  # in a bucket, each file shows as soon as it is written
-            wait()
-        yield folder
+            _check(reads, bars)
+        with _checked(reads, bars):
+            yield folder
 
 
 @contextmanager
-def _checked(reads: Reads, bars: Bars) -> Iterator[Callable[[], None]]:
-    """Test another program's checksums beside the work, which ends only once they are known to hold."""
-    imported = {source: keys for source, keys in reads.items() if isinstance(source, Imported)}
-    progress = bars("Checking", _bytes(imported)) if imported else None
+def _checked(reads: Reads, bars: Bars) -> Iterator[None]:
+    """Test another program's checksums on the bytes that the work reads. It ends only once they are known to hold."""
+    for source in reads:
+        if isinstance(source, Imported):
+            source.check_while_reading()
+    yield
+    _check(reads, bars)
 
-    def check() -> None:
-        for source, keys in imported.items():
-            source.check(keys, progress)
 
-    with ThreadPoolExecutor(1) as pool:
-        wait = pool.submit(check).result
-        yield wait
-        wait()
+def _check(reads: Reads, bars: Bars) -> None:
+    """A checksum covers a whole buffer, which is read again if the work has not read all of it."""
+    for source, keys in reads.items():
+        if isinstance(source, Imported):
+            source.check(keys, bars("Checking", _bytes({source: keys})))
 
 
 def _bytes(reads: Mapping[Any, Collection[Key]]) -> int:

@@ -1,9 +1,11 @@
 """What surrounds every command: progress bars, warnings, exit codes and signals."""
 
+import atexit
 import gc
 import importlib
 import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -38,6 +40,24 @@ def stop_on_signals() -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """After a command has succeeded and the libraries' exit hooks have run, skip taking torch's modules apart."""
+
+    def leave() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+    atexit.register(leave)  # before the libraries' hooks, so that it runs after them
+    try:
+        yield
+    except BaseException as ending:
+        if not isinstance(ending, SystemExit) or ending.code:
+            atexit.unregister(leave)
+        raise
 
 
 class _WarningPrinter(logging.Handler):

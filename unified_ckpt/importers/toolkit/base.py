@@ -16,6 +16,7 @@ from unified_ckpt.errors import CorruptCheckpointError, MismatchError, Unsupport
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.fragment import Catalog, Fragment, Key, Role, TensorInfo
 from unified_ckpt.geometry import Box, Shape, slabs
+from unified_ckpt.importers.toolkit.crc import RunningCrc
 from unified_ckpt.importers.toolkit.files import File, Member, Storage, read_safetensors, read_torch, understood
 from unified_ckpt.importers.toolkit.lazy import Lazy, leaves
 from unified_ckpt.importers.toolkit.pickles import plain
@@ -179,6 +180,12 @@ class Imported(Source):
         self._check([member for member in self.members() if member.crc is not None], progress)
         for part in self.parts.values():
             part.verify(progress)
+
+    def check_while_reading(self) -> None:
+        """For one process that reads whole tensors once each, and calls `check` before it uses the result."""
+        for member in self.members():
+            if member.crc is not None and member not in self._checked:
+                member.running = RunningCrc(member.size)
 
     def check(self, keys: Iterable[Key], progress: Progress | None = None) -> None:
         """Test the checksums that cover these tensors, once. The ranks of a rank group share the work."""

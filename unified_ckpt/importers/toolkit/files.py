@@ -18,6 +18,7 @@ from zlib_ng.zlib_ng import crc32  # several times faster than the standard libr
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedError
 from unified_ckpt.format.safetensors import MOST_HEADER_BYTES, as_bytes, shape_and_dtype
+from unified_ckpt.importers.toolkit.crc import RunningCrc
 from unified_ckpt.importers.toolkit.lazy import Elements, Lazy
 from unified_ckpt.importers.toolkit.pickles import Unpickler
 from unified_ckpt.source import Progress
@@ -102,6 +103,8 @@ class Member:
     crc: int | None = None
     # A zip member begins with a header whose length only that header gives.
     headed: bool = False
+    # If set, what is read of the member is added to it, which may spare `check` a pass of its own.
+    running: RunningCrc | None = None
 
     @cached_property
     def start(self) -> int:
@@ -114,6 +117,8 @@ class Member:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.file.store.read_into(self.file.name, self.start + offset, buffer)
+        if self.running:
+            self.running.add(offset, buffer)
 
     def read(self) -> bytes:
         data = self.file.read_at(self.start - self.file.start, self.size)
@@ -125,6 +130,9 @@ class Member:
         return self.read()
 
     def check(self, progress: Progress | None = None) -> None:
+        running, self.running = self.running, None
+        if running and self.crc is not None and running.proves(self.crc):
+            return
         crc, buffer = 0, memoryview(bytearray(min(self.size, _CHECKED_AT_ONCE)))
         for offset in range(0, self.size, _CHECKED_AT_ONCE):
             chunk = buffer[: self.size - offset]
