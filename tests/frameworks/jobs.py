@@ -50,6 +50,7 @@ OFFLINE = {
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "USE_HUB_KERNELS": "0",
     "WANDB_MODE": "disabled",
 }
 # What a stock checkpoint has only for its own resume.

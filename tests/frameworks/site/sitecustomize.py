@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -45,13 +46,18 @@ def record_state(deepspeed):
 
 
 @wrapt.when_imported("openrlhf")
-def use_torchs_adam(_):
-    """It asks DeepSpeed for FusedAdam, and the stand-in runs no CUDA kernels."""
+def keep_to_what_the_standin_has(_):
+    """It has no kernels for FusedAdam. Nor can it split a group, as torch does with one that is bound to a device."""
+
+    def join(original, instance, args, kwargs):
+        original(*args, **kwargs)
+        sys.modules["torch"].distributed.group.WORLD.bound_device_id = None
 
     def initialize(original, instance, args, kwargs):
         kwargs["config"]["optimizer"]["params"]["torch_adam"] = True
         return original(*args, **kwargs)
 
+    wrapt.wrap_function_wrapper("deepspeed", "init_distributed", join)
     wrapt.wrap_function_wrapper("deepspeed", "initialize", initialize)
 
 
@@ -66,3 +72,15 @@ def let_lightning_take_cpus(module):
     module.CUDAAccelerator = CPUAccelerator
     module._validate_device_index_selection = lambda devices: None
     wrapt.wrap_function_wrapper("deepspeed", "initialize", initialize)
+
+
+@wrapt.when_imported("axolotl")
+def let_axolotl_take_cpus(_):
+    """It has no `use_cpu`, without which Accelerate takes each rank for a job of its own."""
+
+    def on_cpus(original, state, args, kwargs):
+        return original(**kwargs | {"cpu": True})
+
+    @wrapt.when_imported("accelerate.state")
+    def hook(module):
+        wrapt.wrap_function_wrapper(module.PartialState, "__init__", on_cpus)
