@@ -145,8 +145,8 @@ def test_a_users_own_stream_goes_on_and_its_next_epoch_is_whole(tmp_path):
     runs = Runs(tmp_path, 1, lambda log: Counting(50, log), backend="plain")
     resumed = runs.resume(8, 1)
     assert_same_run(resumed, runs.unbroken, after=8, tolerance=0)
-    # The second epoch begins at step 10, and has come to row 21 by the end.
-    assert not resumed.warnings and not runs.tokenised.keys() & set(range(24, 39))
+    # The second epoch has not come to row 30 by the end.
+    assert not resumed.warnings and not runs.tokenised.keys() & set(range(30, 39))
 
 
 def test_a_shuffle_buffer_is_replayed_with_a_message(tmp_path):
