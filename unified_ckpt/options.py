@@ -101,6 +101,8 @@ class Options(BaseModel):
     save_master_weights: Switch = True
     # Lossy unless "exact": the precision that the optimizer's moments are stored in.
     optimizer_precision: Annotated[Precision, _AnyCase] = "exact"
+    # Trainer: resume from the newest whole checkpoint if there is one, and otherwise start.
+    auto_resume: Switch = False
     # On a load: refuse a checkpoint that does not fit, or load what fits and warn of the rest.
     strict: Switch = True
     # On a load: restore the optimizer, or leave it new.

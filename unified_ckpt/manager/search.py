@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,9 +14,10 @@ from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError,
 from unified_ckpt.format.manifest import LATEST, MANIFEST, save_ids
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.importers import importer_for
+from unified_ckpt.manager import leftovers
 from unified_ckpt.manager.descent import newest_first
 from unified_ckpt.manager.marker import marked_save
-from unified_ckpt.manager.naming import TAGS, Naming
+from unified_ckpt.manager.naming import TAGS, TRAINER, Naming
 from unified_ckpt.manager.opening import Opener
 from unified_ckpt.manager.ranking import Ranking
 from unified_ckpt.manager.registry import settle
@@ -52,6 +53,8 @@ class Search:
     ranking: Ranking | None = None
     # The path of the run's marker, if there is one: some save has been committed here.
     marker: str | None = None
+    # The numbered folders whose save is known never to have been committed.
+    unfinished: Collection[str] = ()
     # The one that was used.
     taken: Candidate | None = None
 
@@ -116,6 +119,19 @@ class Locator:
                 return self._opener.is_ours(candidate.store)
         return search.marker is not None
 
+    def holds_any_unified(self) -> bool:
+        """Whether a run's folder has anything of ours."""
+        search = self.search(None)
+        return search.marker is not None or bool(search.ranking and search.ranking.survey.data_ids())
+
+    def newest_name(self) -> str:
+        """In a run's folder, the name of the checkpoint that a resume would try first, of those that were committed."""
+        search = self.search(None)
+        for candidate in search.candidates:
+            if candidate.name not in search.unfinished and (self.entries(candidate.store) or not candidate.may_skip):
+                return candidate.name
+        raise self._not_found(None)
+
     def finds_nothing(self, tag: str | None) -> bool:
         with suppress(OptionError):
             return not self.search(tag).candidates
@@ -171,6 +187,11 @@ class Locator:
         survey = Survey(self.comm, root, self.views.is_leader, naming=None, also={*folders, *named})
         search.ranking = Ranking(survey, marked, pointed, root.path(pointer))
         order = search.ranking.names()
+        if not any_name:
+            search.unfinished = [name for name in _unfinished(survey) if name not in named]
+            # If no save ever finished, there is nothing to resume, and nothing has been lost.
+            if not contents and set(order) <= set(search.unfinished):
+                return search
         for name in order:
             may_skip = name != order[-1] and pointed != [name]
             search.candidates.append(Candidate(root.child(name), name, named.get(name), may_skip))
@@ -196,7 +217,7 @@ class Locator:
         if marker := self.search(tag).marker:
             return CorruptCheckpointError(f"No checkpoint can be found in {store.location}. {_never_afresh(marker)}")
         if self._naming.pattern is not None:
-            return CheckpointNotFoundError(f"There is no checkpoint-N folder to resume from in {store.location}.")
+            return CheckpointNotFoundError(f"There is no finished checkpoint-N to resume from in {store.location}.")
         if names := sorted(self.entries(store)):
             return CheckpointNotFoundError(
                 f"{store.location} holds no checkpoint that can be read. It has {some(names)}."
@@ -207,6 +228,17 @@ class Locator:
             near = difflib.get_close_matches(name, [other for other in self.entries(parent) if other != name], n=1)
         hint = f" Did you mean {parent.path(near[0])}?" if near else ""
         return CheckpointNotFoundError(f"There is no checkpoint at {store.location}: it is missing or empty.{hint}")
+
+
+def _unfinished(survey: Survey) -> list[str]:
+    """Trainer writes its state file last. Data with no manifest may be whole, unless a note says otherwise."""
+    folders = [folder for folder in survey.folders.values() if not (folder.has_manifest or folder.denied)]
+    ours = [folder for folder in folders if folder.data_ids]
+    whole = {item.folder for item in leftovers.find(survey, None) if item.state == "finished"} if ours else set()
+    stock = {
+        folder for folder in folders if folder.has_stock and (folder.has_trainer_state or not TRAINER.fits(folder.name))
+    }
+    return [folder.name for folder in folders if folder not in whole | stock and not folder.linked]
 
 
 def _never_afresh(marker: str) -> str:

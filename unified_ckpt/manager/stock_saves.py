@@ -37,10 +37,10 @@ def fingerprints(folder: Store, ours: Collection[str]) -> list[str]:
     names = folder.entries()
     files = _signs(names)
     if files:
-        files += [name for name in _STATE_FILES if name in names and name not in ours]
+        files += [name for name in _STATE_FILES if name in names]
     for inner in folder_names.inner(names):
         files += [f"{inner}/{name}" for name in _signs(folder.child(inner).entries())]
-    return [_fingerprint(folder, name) for name in files]
+    return [_fingerprint(folder, name) for name in files if name not in ours]
 
 
 def is_later(folder: Store, manifest: Summary | Manifest) -> bool:

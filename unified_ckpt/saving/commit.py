@@ -56,10 +56,12 @@ class PlannedModel:
     outputs: list[Output]
     # Whether those are gathered from the job, or read back from what was written.
     live: bool
+    # On rank 0, the files that are in the folder already, and that the manifest lists with the outputs.
+    adopted: Mapping[str, DerivedFile]
 
     def names(self) -> list[str]:
         """On rank 0, those of all its files with fixed names."""
-        return [output.name for output in self.outputs]
+        return [*self.adopted, *(output.name for output in self.outputs)]
 
     def table(self) -> TensorTable:
         plan = self.plan
@@ -233,7 +235,7 @@ class _Commit:
             id=destination.save_id,
             name=destination.folder.parent()[1],
             pinned=destination.pinned,
-            derived=dict(derived),
+            derived={**models[None].adopted, **derived},
             files=self._files,
         )
 

@@ -18,6 +18,7 @@ from unified_ckpt.exporters import omissions
 from unified_ckpt.exporters.optimizer_file import OPTIMIZER_FILE, optimizer_output
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.format.encoded import Encoded, members
+from unified_ckpt.format.manifest import DerivedFile
 from unified_ckpt.format.rank_file import entry_name, own_entry_name, part_prefix
 from unified_ckpt.format.safetensors import Computed
 from unified_ckpt.format.staging import is_accelerator
@@ -48,6 +49,8 @@ class Contents:
     step: int | None = None
     # Files with fixed names. Called on rank 0 only.
     derive: Callable[[Catalog], list[Output]] = lambda catalog: []
+    # On rank 0, the files that the model's owner has just written into the folder.
+    adopted: Mapping[str, DerivedFile] = field(default_factory=dict)
 
 
 # By part name. The main model comes first, under None.
@@ -134,7 +137,7 @@ def _plan_model(comm: RankGroup, part: str | None, contents: Contents, options: 
             comm.warn(omissions.warning(name, omitted))
     # The optimizer file holds what a resume would get, whether or not the save blocks.
     live = not options.async_save and not (encodings and options.gather_optimizer)
-    return PlannedModel(adapter, save_plan, encodings, outputs, live)
+    return PlannedModel(adapter, save_plan, encodings, outputs, live, contents.adopted)
 
 
 def _agree(comm: RankGroup, capture: Capture, options: Options) -> tuple[SavePlan, dict[Key, str]]:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import transformers.trainer
+import transformers.trainer_utils
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
@@ -18,12 +19,12 @@ from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
 from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions.model_config import TRAINER_STATE
-from unified_ckpt.errors import CheckpointError, OptionError, UnsupportedError, log, some
+from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log, some
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.trainer import folders, saving
+from unified_ckpt.integrations.trainer import folders, requeue, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
 from unified_ckpt.manager.naming import TRAINER
@@ -40,7 +41,7 @@ def install(patches: Patches) -> None:
         "_save_optimizer_and_scheduler": _unless_saving,
         "_save_scaler": _unless_saving,
         "_save_rng_state": _unless_saving,
-        "_load_from_checkpoint": _instead_on_resume(lambda session: None),
+        "_load_from_checkpoint": _load_from_checkpoint,
         "_load_optimizer_and_scheduler": _instead_on_resume(Session.load),
         "_load_scaler": _instead_on_resume(lambda session: None),
         "_load_rng_state": _instead_on_resume(Session.restore_rng),
@@ -50,6 +51,8 @@ def install(patches: Patches) -> None:
         patches.wrap(Trainer, name, wrapper)
     patches.set(Trainer, "register_for_checkpointing", register_for_checkpointing)
     patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", _engine_load)
+    patches.wrap(transformers.trainer_utils, "get_last_checkpoint", requeue.get_last_checkpoint)
+    patches.wrap(CallbackHandler, "on_save", _on_save)
     patches.wrap(CallbackHandler, "on_train_end", _train_end)
     patches.set(TrainerState, "load_from_json", _state_loader(TrainerState.load_from_json.__func__))
 
@@ -114,7 +117,14 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
     session = Session(trainer, options)
     with ExitStack() as stack:
-        if resume_from_checkpoint and (found := _find(session, resume_from_checkpoint)):
+        # Each trial of a hyperparameter search starts afresh.
+        automatic = session.options.auto_resume and resume_from_checkpoint is None and trainer.hp_search_backend is None
+        found = None
+        if automatic or _is_interrupted_save(session, resume_from_checkpoint):
+            found, resume_from_checkpoint = _find_if_any(session), None
+        elif resume_from_checkpoint:
+            found = _find(session, resume_from_checkpoint)
+        if found:
             stack.enter_context(session.resuming(*found))
             resume_from_checkpoint = _trainer_folder(found[0])
         trainer._unified_session = session if session.saves or session.source else None
@@ -123,6 +133,24 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
         stack.callback(running.reset, running.set(session))
         stack.callback(managed.reset, managed.set(True))
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
+
+
+def _is_interrupted_save(session: Session, resume: Any) -> bool:
+    if not session.saves or not isinstance(resume, str | os.PathLike) or not resume:
+        return False
+    with session.comm.operation("the search for a checkpoint"):
+        interrupted = requeue.is_interrupted_save(folders.run_manager(session.comm, saving.run_folder(session)), resume)
+    if interrupted:
+        session.comm.warn(f"The save of {resume} never finished. The run goes on from its last whole one, if any.")
+    return interrupted
+
+
+def _find_if_any(session: Session) -> tuple[Source, dict[str, Any]] | None:
+    """None only if no save of the run ever finished."""
+    try:
+        return _find(session, True)
+    except CheckpointNotFoundError:
+        return None
 
 
 def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None:
@@ -194,14 +222,32 @@ def _save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any) -
 
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer)
-    return (
-        saving.write_model_description(session) if session and session.staging else original(trainer, *args, **kwargs)
-    )
+    if session is None or session.save_model is None:
+        return original(trainer, *args, **kwargs)
+    return session.save_model(original, trainer, *args, **kwargs)
 
 
 def _unless_saving(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer)
-    return None if session and session.staging else original(trainer, *args, **kwargs)
+    return None if session and session.save_model else original(trainer, *args, **kwargs)
+
+
+def _on_save(original: Original, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
+    control = original(handler, args, state, *rest, **kwargs)
+    session = running.get()
+    if session and session.trainer.state is state and session.after_callbacks:
+        finish, session.after_callbacks = session.after_callbacks, None
+        finish()
+    return control
+
+
+def _load_from_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A resume gets its weights with the rest of the state. Later, a subclass may load another checkpoint's."""
+    session = running.get()
+    if session and session.trainer is trainer and session.source is not None and not session.begun:
+        return None
+    settle()
+    return original(trainer, *args, **kwargs)
 
 
 def _instead_on_resume(action: Callable[[Session], None]) -> Original:

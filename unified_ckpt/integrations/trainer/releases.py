@@ -45,6 +45,8 @@ REQUIRED_NAMES = [
         "_load_best_model() _push_from_checkpoint() _train_batch_size model_wrapped",
     ),
     ("0", "transformers.trainer", "deepspeed_load_checkpoint() skip_first_batches(dataloader) TRAINER_STATE_NAME"),
+    ("0", "transformers.trainer_utils", "get_last_checkpoint(folder)"),
+    ("0", "transformers.trainer_callback:CallbackHandler", "on_save(args,state)"),
     ("0", "transformers:TrainerState", "load_from_json(json_path) best_global_step stateful_callbacks"),
     ("0", "transformers.trainer_callback:CallbackHandler", "on_epoch_end(args,state,control) on_train_end(args,state)"),
     ("0", "accelerate.data_loader:BatchSamplerShard", "batch_sampler even_batches process_index num_processes"),

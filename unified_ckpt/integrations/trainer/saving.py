@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
-from pathlib import Path
+from functools import partial
 from typing import Any, cast
 
-import torch
 from transformers.trainer_callback import ExportableState
 
 from unified_ckpt.adapters.job import Job
@@ -20,19 +20,19 @@ from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.exporters import model_folder
 from unified_ckpt.exporters.outputs import Output
+from unified_ckpt.exporters.stock_guard import guard_outputs
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
-from unified_ckpt.integrations.trainer import folders, hub
+from unified_ckpt.integrations.trainer import folders, hub, model_files, subclasses
 from unified_ckpt.integrations.trainer.session import Session
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
-from unified_ckpt.manager.registry import settle
+from unified_ckpt.manager.registry import registry, settle
 from unified_ckpt.manager.search import Locator
+from unified_ckpt.saving import adopted
 from unified_ckpt.saving.save import Contents
 from unified_ckpt.storage import Store, open_store
-
-_WEIGHT_FILES = (model_folder.WEIGHTS_FILE, model_folder.ADAPTER_FILE, "pytorch_model.bin", "adapter_model.bin")
 
 
 def run_folder(session: Session, trial: Any = None) -> Store:
@@ -59,7 +59,7 @@ def _check(session: Session) -> None:
     with comm.operation("the check before training"):
         job = session.job()
         catalog = check_at_start(comm, job, options, _frozen_base(comm, job), {})
-        if comm.rank == 0 and options.save_model_weights:
+        if comm.rank == 0 and options.save_model_weights and not subclasses.writes_own_model_files(session.trainer):
             model_folder.model_outputs(unwrap(job.module), catalog)
         for part in contents_of(comm, session.parts()).values():
             check_at_start(comm, cast(Job, part.adapter), options, (), {})
@@ -76,42 +76,61 @@ def save_checkpoint(session: Session, trial: Any) -> None:
     local = os.path.join(trainer._get_output_dir(trial=trial), name)
     if trainer.hp_search_backend is None and trial is None:
         trainer.store_flos()
+    by_owner = options.save_model_weights and subclasses.writes_own_model_files(trainer)
     with saving_operation(comm, f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
         settle()
-        root = run_folder(session, trial)
-        _call_the_savers(session, local, staging)
+        root, watch = run_folder(session, trial), adopted.Watch(local) if comm.rank == 0 else None
+        _call_the_savers(session, local, None if by_owner else staging)
         _note_best(session, root, name)
         job, state = session.job(), _exported_state(trainer)
+        theirs = watch.written() if watch and (by_owner or not options.remote_dir) else []
 
         def derive(catalog: Catalog) -> list[Output]:
-            weights = model_folder.model_outputs(unwrap(job.module), catalog) if options.save_model_weights else []
-            return [*weights, *_staged_files(staging), Output.of_bytes(TRAINER_STATE, state.encode())]
+            outputs = [*model_files.description_outputs(staging), Output.of_bytes(TRAINER_STATE, state.encode())]
+            if options.save_model_weights and not by_owner:
+                outputs = model_folder.model_outputs(unwrap(job.module), catalog) + outputs
+            if not args.save_only_model:
+                outputs += [guard for guard in guard_outputs() if guard.name not in theirs]
+            uploads = map(watch.output, theirs) if watch and options.remote_dir else ()
+            return list({output.name: output for output in (*uploads, *outputs)}.values())
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
         record = comm.broadcast({"state": state, **session.record()})
         states = {sections.TRAINER: record, **session.data_sections()}
         main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
+        if watch and not options.remote_dir:
+            main.adopted = watch.digests(theirs)
         parts = contents_of(comm, session.parts(), optimizer=not args.save_only_model)
         best = os.path.basename(trainer.state.best_model_checkpoint or name)
         manager = folders.run_manager(comm, root, args.save_total_limit, spared=[best])
         manager.save(Target(name), {None: main, **parts}, options)
-        if options.remote_dir:
-            open_store(local).tidy()
+    if options.remote_dir and not by_owner:
+        open_store(local).tidy()
+        return
+    if reader := "the upload of the model's files" if options.remote_dir else subclasses.reader_of_the_folder(trainer):
+        if options.async_save and registry.first_time(reader):
+            comm.warn(f"Training waits for each background save, since {reader} needs the whole folder.")
+        settle()
+        if comm.rank == 0:
+            remote = root.child(name) if options.remote_dir else None
+            session.after_callbacks = partial(_list_changes, adopted.Watch(local), remote)
     if args.push_to_hub and not options.remote_dir:
         settle()
         hub.push_checkpoint(trainer, local)
 
 
-def write_model_description(session: Session) -> None:
-    """Let Trainer write the config, the tokenizer and the arguments, with stand-ins for the weights."""
-    if session.comm.rank != 0:
+def _list_changes(watch: adopted.Watch, remote: Store | None) -> None:
+    """The model's files are the framework's own, and its callbacks may rewrite or delete them."""
+    written, deleted = watch.written(), watch.deleted()
+    if remote is None:
+        if written or deleted:
+            adopted.relist(open_store(watch.folder), watch.digests(written), deleted)
         return
-    job = session.job()
-    stand_ins = {}
-    if model_folder.has_adapters(unwrap(job.module)):
-        like = model_folder.placeholders(job.describe())
-        stand_ins = {name: torch.zeros([1] * tensor.ndim, device="cpu") for name, tensor in like.items()}
-    session.trainer._save(session.staging, state_dict=stand_ins)
+    adopted.relist(remote, watch.upload(written, remote), deleted)
+    for name in deleted:
+        remote.remove(name)
+    # Retention does not reach the local folder, and all of it has been uploaded.
+    shutil.rmtree(watch.folder)
 
 
 def load_best(session: Session) -> bool:
@@ -149,19 +168,24 @@ def keep_only_best(session: Session) -> None:
         folders.run_manager(session.comm, root).keep_only(best)
 
 
-def _call_the_savers(session: Session, folder: str, staging: str) -> None:
-    """Trainer's own versions of these now write nothing into the folder, but a subclass's may."""
+def _call_the_savers(session: Session, folder: str, staging: str | None) -> None:
+    """With `staging`, Trainer's own versions of these write nothing into the folder, but a subclass's may."""
     trainer = session.trainer
-    session.staging = staging
+    if staging is None:
+        session.save_model = model_files.write_with_whole_weights
+    else:
+        session.save_model = lambda *_, **__: model_files.write_description(session, staging)
     try:
         os.makedirs(folder, exist_ok=True)
+        # Rank 0 has noted what the folder holds, and no rank enters stock's collectives unless all do.
+        session.comm.barrier()
         trainer.save_model(folder, _internal_call=True)
         if not trainer.args.save_only_model:
             trainer._save_optimizer_and_scheduler(folder)
             trainer._save_scaler(folder)
             trainer._save_rng_state(folder)
     finally:
-        session.staging = None
+        session.save_model = None
 
 
 def _note_best(session: Session, root: Store, saving: str) -> None:
@@ -184,11 +208,6 @@ def _exported_state(trainer: Any) -> str:
             exported.setdefault(type(callback).__name__, []).append(callback.state())
     trainer.state.stateful_callbacks |= {name: states if states[1:] else states[0] for name, states in exported.items()}
     return json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
-
-
-def _staged_files(staging: str) -> list[Output]:
-    files = [path for path in sorted(Path(staging).rglob("*")) if path.is_file() and path.name not in _WEIGHT_FILES]
-    return [Output.of_bytes(path.relative_to(staging).as_posix(), path.read_bytes()) for path in files]
 
 
 def _frozen_base(comm: RankGroup, job: Job) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -67,8 +67,10 @@ class Session:
         self.match: Match | None = None
         # Where the run stands in its data, once Trainer has built the loader.
         self.progress: Progress | None = None
-        # Where config and tokenizer files are collected while a checkpoint is being saved.
-        self.staging: str | None = None
+        # While a checkpoint is being saved, what stands in for stock Trainer's `save_model`. It gets that first.
+        self.save_model: Callable[..., None] | None = None
+        # What is left to do for the last checkpoint, once the callbacks have had it.
+        self.after_callbacks: Callable[[], None] | None = None
         # The trial of a hyperparameter search.
         self.trial: Any = None
         # Whether the job is built and loaded, and the patches that last until then.

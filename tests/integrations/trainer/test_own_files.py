@@ -1,0 +1,140 @@
+"""The files in `checkpoint-N` that a subclass or a callback writes are its own."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import MLflowCallback
+
+import unified_ckpt
+from tests.support import models
+from tests.support.faults import MANIFEST, files_under, flip
+from tests.support.oracle import assert_same_state
+from tests.support.ranks import error_of, run_ranks
+from tests.support.trainers import Samples, assert_same_run, fit, resumed_copy, run_trainer
+from unified_ckpt import CorruptCheckpointError
+from unified_ckpt.integrations.trainer.subclasses import reader_of_the_folder
+
+slow = pytest.mark.slow
+RUN = {"max_steps": 4, "save_steps": 2}
+
+
+class WithOwnFiles(Trainer):
+    """Like sentence-transformers, it reads the live model. Like ms-swift, it looks beside the folder."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        if self.args.should_save:
+            weights = {name: param.detach().clone() for name, param in self.model.named_parameters()}
+            Path(output_dir, "modules").mkdir(parents=True, exist_ok=True)
+            save_file(weights, Path(output_dir, "modules", "model.safetensors"))
+            Path(output_dir, "run.txt").write_text(Path(output_dir).parent.name)
+
+    def _load_best_model(self):
+        self.model.load_state_dict(load_file(Path(self.state.best_model_checkpoint, "modules", "model.safetensors")))
+
+
+class SplitsTheHead(TrainerCallback):
+    """As LLaMA-Factory does for a reward model."""
+
+    def on_save(self, args, state, control, **_):
+        if args.should_save:
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+            os.remove(folder / "model.safetensors")
+            os.remove(folder / "generation_config.json")
+            save_file({"head": weights.pop("lm_head.weight")}, folder / "head.safetensors")
+            save_file(weights, folder / "model.safetensors")
+
+
+def assert_holds(file, state):
+    weights = load_file(file)
+    assert weights and all(torch.equal(tensor, state[f"live/{name}"]) for name, tensor in weights.items())
+
+
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("zero2", marks=slow), pytest.param("ddp", marks=slow)])
+def test_a_subclass_saves_real_weights_into_the_real_folder(tmp_path, backend):
+    unbroken = run_trainer(2, tmp_path / "run", backend, trainer_class=WithOwnFiles, **RUN)
+    folder = tmp_path / "run" / "checkpoint-2"
+    assert_holds(folder / "modules" / "model.safetensors", unbroken.states[2])
+    assert (folder / "run.txt").read_text() == "run" and not (folder / "model.safetensors").exists()
+    assert_same_run(resumed_copy(tmp_path, 2, 1, "plain", trainer_class=WithOwnFiles, **RUN), unbroken, 2)
+    unified_ckpt.open(folder).verify()
+    flip(folder / "modules" / "model.safetensors")
+    assert error_of(unified_ckpt.open(folder).verify)[0] is CorruptCheckpointError
+
+
+@slow
+@pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
+def test_a_subclass_that_only_adds_to_stock_gets_a_model_that_opens(tmp_path, backend):
+    class Adding(Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+
+    record = run_trainer(2, tmp_path, backend, trainer_class=Adding, **RUN)
+    assert_holds(tmp_path / "checkpoint-4" / "model.safetensors", record.states[4])
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4").config.vocab_size == 53
+
+
+def test_saving_over_a_folder_keeps_the_owners_unchanged_files_and_its_best_model_loads(tmp_path):
+    evaluation = {"eval_strategy": "steps", "eval_steps": 2, "trainer_keywords": {"eval_dataset": Samples(6)}}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    for _ in range(2):
+        record = run_trainer(1, tmp_path, "plain", trainer_class=WithOwnFiles, **RUN | evaluation | best)
+    unified_ckpt.open(tmp_path / "checkpoint-2").verify()
+    assert_holds(tmp_path / "checkpoint-2" / "modules" / "model.safetensors", record.states["end"])
+
+
+@pytest.mark.parametrize("options", [{"async_save": True}, pytest.param({}, marks=slow)], ids=str)
+def test_a_callback_rewrites_the_model_file(tmp_path, options):
+    settings = RUN | {"unified_checkpoint_config": options, "trainer_keywords": {"callbacks": [SplitsTheHead()]}}
+    unbroken = run_trainer(2, tmp_path / "run", "zero3", **settings)
+    assert sum("SplitsTheHead.on_save" in warning for warning in unbroken.warnings) == len(options)
+    folder = tmp_path / "run" / "checkpoint-2"
+    unified_ckpt.open(folder).verify()
+    assert_same_state(resumed_copy(tmp_path, 2, 1, "plain", **RUN).states["start"], unbroken.states[2])
+    flip(folder / "head.safetensors")
+    assert "head.safetensors" in error_of(unified_ckpt.open(folder).verify)[1]
+
+
+def test_with_remote_dir_the_owners_files_go_there_too(tmp_path):
+    class Adding(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+
+    remote = {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "remote")}, "trainer_class": Adding}
+    record = run_trainer(
+        1, tmp_path / "out", "plain", trainer_keywords={"callbacks": [SplitsTheHead()]}, **RUN | remote
+    )
+    folder = tmp_path / "remote" / "checkpoint-4"
+    unified_ckpt.open(folder).verify()
+    assert_holds(folder / "model.safetensors", record.states[4])
+    assert {MANIFEST, "head.safetensors"} <= set(os.listdir(folder)) and not files_under(tmp_path / "out")
+    assert not (folder / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("uploads", [False, True])
+def test_only_a_tracker_that_uploads_checkpoints_causes_a_wait(tmp_path, uploads):
+    def reader(trainer):
+        tracker = object.__new__(MLflowCallback)  # its constructor needs the library
+        tracker._log_artifacts, tracker._auto_end_run = uploads, False
+        trainer.callback_handler.callbacks = [tracker]
+        return reader_of_the_folder(trainer)
+
+    record = run_trainer(1, tmp_path, "plain", max_steps=1, after=reader)
+    assert record.extra == ("MLflowCallback.on_save" if uploads else None)
+
+
+@pytest.mark.parametrize("world, backend", [(1, "plain"), pytest.param(2, "ddp", marks=slow)])
+def test_stock_trainer_cannot_resume_in_silence(tmp_path, world, backend):
+    def stock():
+        unified_ckpt.disable()
+        arguments = TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], disable_tqdm=True, **RUN)
+        with pytest.raises(ValueError, match="UNIFIED_CHECKPOINT=1") as raised:
+            Trainer(models.llama(), arguments, train_dataset=Samples()).train(resume_from_checkpoint=True)
+        return raised.type
+
+    run_ranks(world, fit, tmp_path, backend, stop=2, **RUN)
+    assert run_ranks(world, stock, may_die=world > 1)[0] is ValueError

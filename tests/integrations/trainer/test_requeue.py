@@ -1,0 +1,80 @@
+"""The same command can be run again after any kill, and starts afresh only if no save ever finished."""
+
+import os
+import shutil
+
+import pytest
+import transformers.trainer_utils
+
+from tests.manager.launches import killed_before
+from tests.support.faults import MANIFEST, MARKER, data_file, flip, restore
+from tests.support.ranks import error_of, run_ranks
+from tests.support.trainers import assert_same_run, fit, run_trainer
+from unified_ckpt import CheckpointNotFoundError, CorruptCheckpointError
+
+RUN = {"max_steps": 5, "save_steps": 2}
+AUTO = {"unified_checkpoint_config": {"auto_resume": True}}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run_trainer(1, tmp_path_factory.mktemp("unbroken"), "plain", **RUN)
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    """By the step whose save was killed, with its copies in place and no manifest."""
+
+    def work(folder, step):
+        with killed_before("replace", f"checkpoint-{step}/{MANIFEST}"):
+            fit(folder, "plain", **RUN)
+
+    folders = {step: tmp_path_factory.mktemp("killed") for step in (2, 4)}
+    for step, folder in folders.items():
+        assert run_ranks(1, work, folder, step, may_die=True) == [None]
+    return folders
+
+
+@pytest.mark.parametrize("how", ["auto_resume", "get_last_checkpoint", "the highest folder"])
+@pytest.mark.parametrize("step", [2, 4])
+def test_after_a_kill_in_mid_save(unbroken, killed, tmp_path, step, how):
+    restore(killed[step], tmp_path)
+    settings = AUTO
+    if how == "get_last_checkpoint":
+        settings = {"resume": transformers.trainer_utils.get_last_checkpoint(str(tmp_path))}
+        assert settings["resume"] == (None if step == 2 else str(tmp_path / "checkpoint-2"))
+    elif how == "the highest folder":
+        settings = {"resume": str(tmp_path / f"checkpoint-{step}")}
+    resumed = run_trainer(1, tmp_path, "plain", **RUN | settings)
+    assert list(resumed.samples) == list(range(step - 1, 6))
+    if step == 4:
+        assert_same_run(resumed, unbroken, 2)
+    assert len(list(tmp_path.glob("*/unified-*"))) == 3
+
+
+def test_any_other_path_raises(killed, tmp_path):
+    restore(killed[4], tmp_path / "run")
+    (tmp_path / "run" / "checkpoint-3").mkdir()
+
+    def work():
+        paths = {"elsewhere": "checkpoint-4", "run": "checkpoint-3"}
+        errors = [
+            error_of(fit, tmp_path / out, "zero1", resume=str(tmp_path / "run" / name), **RUN)
+            for out, name in paths.items()
+        ]
+        return [kind for kind, _ in errors]
+
+    assert run_ranks(1, work) == [[CorruptCheckpointError, CheckpointNotFoundError]]
+
+
+@pytest.mark.parametrize("harm", ["damaged", "deleted", "no manifest and no marker"])
+def test_auto_resume_does_not_start_afresh_once_a_save_has_finished(killed, tmp_path, harm):
+    restore(killed[4], tmp_path)
+    if harm == "damaged":
+        flip(data_file(tmp_path / "checkpoint-2", 0))
+    elif harm == "deleted":
+        shutil.rmtree(tmp_path / "checkpoint-2")
+    else:
+        os.unlink(tmp_path / MARKER)
+        os.unlink(tmp_path / "checkpoint-2" / MANIFEST)
+    assert run_ranks(1, error_of, fit, tmp_path, "plain", **RUN | AUTO)[0][0] is CorruptCheckpointError

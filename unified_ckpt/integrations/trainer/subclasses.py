@@ -1,0 +1,66 @@
+"""What a Trainer's subclass, model and callbacks do with a checkpoint's folder, beyond what stock does."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from transformers import PreTrainedModel, Trainer, TrainerCallback
+
+from unified_ckpt.adapters.pytorch import unwrap
+
+# Transformers' trackers read the folder in `on_save` only if this attribute has this value. None: they never do.
+_UPLOADS_IF: dict[str, tuple[str, Any] | None] = {
+    "WandbCallback": ("_log_model", "checkpoint"),
+    "MLflowCallback": ("_log_artifacts", True),
+    "NeptuneCallback": ("_should_upload_checkpoint", True),
+    "ClearMLCallback": ("_log_model", True),
+    "FlyteCallback": ("sync_checkpoints", True),
+    "DVCLiveCallback": ("_log_model", "all"),
+    "SwanLabCallback": None,
+    "TrackioCallback": None,
+}
+
+
+def writes_own_model_files(trainer: Any) -> bool:
+    """Whether the model's files come from other code than the libraries' own, whose output we know and write faster."""
+    if any(_is_overridden(trainer, name, Trainer) for name in ("save_model", "_save")):
+        return True
+    model = unwrap(trainer.model)
+    if isinstance(model, PreTrainedModel) and _is_overridden(model, "save_pretrained", PreTrainedModel):
+        return True
+    return not _definer(model, "state_dict").__module__.startswith("torch.")
+
+
+def reader_of_the_folder(trainer: Any) -> str | None:
+    """The first thing that may open a checkpoint's folder once it is saved, and so cannot wait for the background."""
+    # TRL's trainers only write a model card first.
+    overriding = [cls for cls in type(trainer).__mro__ if "_save_checkpoint" in vars(cls) and cls is not Trainer]
+    for cls in (cls for cls in overriding if not cls.__module__.startswith("trl.")):
+        return f"{cls.__name__}._save_checkpoint"
+    if trainer.args.load_best_model_at_end and _is_overridden(trainer, "_load_best_model", Trainer):
+        return f"{type(trainer).__name__}._load_best_model"
+    for callback in filter(_reads_on_save, trainer.callback_handler.callbacks):
+        return f"{type(callback).__name__}.on_save"
+    return None
+
+
+def _reads_on_save(callback: Any) -> bool:
+    cls = _definer(callback, "on_save")
+    if "on_save" in vars(callback) or cls is TrainerCallback:
+        return "on_save" in vars(callback)
+    if not cls.__module__.startswith("transformers.") or cls.__name__ not in _UPLOADS_IF:
+        return True
+    condition = _UPLOADS_IF[cls.__name__]
+    return condition is not None and getattr(callback, condition[0], None) == condition[1]
+
+
+def _definer(thing: Any, method: str) -> type:
+    return next((cls for cls in type(thing).__mro__ if method in vars(cls)), type(thing))
+
+
+def _is_overridden(thing: Any, method: str, base: type) -> bool:
+    if method in vars(thing) or _definer(thing, method) is not base:
+        return True
+    # Some programs replace the method on the library's class.
+    return not inspect.unwrap(vars(base)[method]).__module__.startswith("transformers.")
