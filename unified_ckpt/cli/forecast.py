@@ -44,7 +44,8 @@ def forecast(source: Source, ranks: int) -> dict[str, Any]:
 def _judge(source: Source, ranks: int) -> tuple[list[str], list[str]]:
     """One model's obstacles and cautions."""
     catalog, optimizer, states = source.catalog, source.optimizer, source.states()
-    obstacles, cautions = [], []
+    obstacles: list[str] = []
+    cautions: list[str] = []
     if source.lacks_optimizer:
         cautions.append(f"The optimizer's state cannot be read here. {source.lacks_optimizer}")
     elif optimizer is None and source.part is None:
