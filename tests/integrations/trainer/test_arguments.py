@@ -12,7 +12,9 @@ from deepspeed import DeepSpeedEngine
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import unified_ckpt
+from tests.support import models
 from tests.support.ranks import run_ranks
+from unified_ckpt.integrations.trainer import batches
 
 
 def in_a_rank(test):
@@ -93,3 +95,15 @@ def test_a_bad_value_names_its_key(tmp_path):
 def test_importing_the_package_patches_and_imports_nothing():
     script = "import sys, unified_ckpt; print({'torch', 'deepspeed', 'transformers'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"set()"
+
+
+@in_a_rank
+def test_a_batch_that_several_devices_share_unevenly_is_counted_whole(tmp_path):
+    args = TrainingArguments(str(tmp_path), use_cpu=True, gradient_accumulation_steps=2)
+    trainer = Trainer(models.llama(), args)
+    args._n_gpu = 8  # as under DataParallel
+    for lowered in (64, 43, 5):
+        trainer._train_batch_size = lowered
+        batch = batches.current(trainer)
+        with batches.applied(trainer, batch):
+            assert (batch.total, trainer._train_batch_size) == (2 * lowered, lowered)

@@ -18,6 +18,9 @@ def current(trainer: Any) -> Batch:
     # Under DataParallel, one process has several devices.
     per_process = trainer._train_batch_size
     devices = max(args.n_gpu, 1)
+    if per_process % devices:
+        # auto_find_batch_size has lowered it to a number that they share unevenly, so they count as one.
+        devices = 1
     if trainer.accelerator.split_batches:
         processes = 1
     else:
@@ -50,9 +53,10 @@ def applied(trainer: Any, batch: Batch) -> Iterator[None]:
     """Train with these settings, and then give the user's arguments back as they were."""
     args = trainer.args
     before = args.per_device_train_batch_size, args.gradient_accumulation_steps, trainer._train_batch_size
-    args.per_device_train_batch_size = batch.per_device
-    args.gradient_accumulation_steps = batch.accumulation
-    trainer._train_batch_size = args.train_batch_size
+    if batch != current(trainer):
+        args.per_device_train_batch_size = batch.per_device
+        args.gradient_accumulation_steps = batch.accumulation
+        trainer._train_batch_size = args.train_batch_size
     plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
     if plugin:
         _tell_deepspeed(plugin, args)
