@@ -1,4 +1,4 @@
-"""Files that another program writes into a checkpoint's folder. The manifest lists them, so that `verify` covers them."""
+"""Files that another program writes into a checkpoint's folder. The manifest lists them, for `verify` to cover."""
 
 from __future__ import annotations
 

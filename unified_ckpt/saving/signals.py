@@ -32,6 +32,7 @@ class _Held:
 def held_back() -> Iterator[None]:
     """Run the program's handlers after the outermost such block. A signal that comes twice goes through at once."""
     held: dict[int, _Held] = {}
+    number: int
     for number in _HELD if threading.current_thread() is threading.main_thread() else ():
         handler = signal.getsignal(number)
         # Python's own handler of Ctrl-C only raises, which a save survives.

@@ -81,10 +81,11 @@ def test_a_subclass_that_only_adds_to_stock_gets_a_model_that_opens(tmp_path, ba
 def test_saving_over_a_folder_keeps_the_owners_unchanged_files_and_its_best_model_loads(tmp_path):
     evaluation = {"eval_strategy": "steps", "eval_steps": 2, "trainer_keywords": {"eval_dataset": Samples(6)}}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best["after"] = lambda trainer: trainer.state.best_model_checkpoint
     for _ in range(2):
         record = run_trainer(1, tmp_path, "plain", trainer_class=WithOwnFiles, **RUN | evaluation | best)
     unified_ckpt.open(tmp_path / "checkpoint-2").verify()
-    assert_holds(tmp_path / "checkpoint-2" / "modules" / "model.safetensors", record.states["end"])
+    assert_holds(Path(record.extra, "modules", "model.safetensors"), record.states["end"])
 
 
 @pytest.mark.parametrize("options", [{"async_save": True}, pytest.param({}, marks=slow)], ids=str)
