@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,30 @@ def capture(device: torch.device, further: Sequence[torch.device]) -> dict[str, 
     return states
 
 
-def restore(match: Match, device: torch.device, further: Sequence[torch.device], stream: int) -> None:
+def set_all(saved: Mapping[str, Any], device: torch.device, further: Sequence[torch.device]) -> None:
+    """From a rank's own `capture`."""
+    devices = {f"rng/{kind}": device for kind in ("python", "numpy", "cpu", device.type)} | _further_sections(further)
+    for name in devices.keys() & saved.keys():
+        _set(name.removeprefix("rng/").partition("+")[0], saved[name], devices[name])
+
+
+def unequal(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The generators that differ between two captures."""
+
+    def fields(state: Any) -> tuple[Any, ...]:
+        return state if isinstance(state, tuple) else (state,)
+
+    return [name for name in one if not all(map(np.array_equal, fields(one[name]), fields(other.get(name))))]
+
+
+def restore(
+    match: Match, device: torch.device, further: Sequence[torch.device], stream: int, differed: Collection[str] = ()
+) -> None:
     """Exact on the same ranks. On others, each `stream` gets generators of its own, seeded from the checkpoint.
 
     Ranks that must draw alike, such as those of one tensor-parallel group, give the same `stream`.
     Generators that were equal on all ranks stay equal, since scripts rely on that to shuffle alike. The one of the
-    training device never does, as it draws the dropout masks.
+    training device never does, as it draws the dropout masks. `differed` adds to those that the checkpoint says did.
     """
     saved = {name: state for name, state in match.states.items() if name.startswith("rng/")}
     if not saved:
@@ -42,7 +60,7 @@ def restore(match: Match, device: torch.device, further: Sequence[torch.device],
     history += repr(match.source.catalog.step).encode()
     for kind in dict.fromkeys(["python", "numpy", "cpu", device.type]):
         name = f"rng/{kind}"
-        equal_on_all = kind != device.type and Key(name, STATE) not in match.source.varies
+        equal_on_all = kind != device.type and Key(name, STATE) not in match.source.varies and name not in differed
         if name in saved and (match.same_ranks or equal_on_all):
             _set(kind, saved[name], device)
         else:

@@ -17,6 +17,7 @@ ENGINE = "engine"  # a DeepSpeed engine's counters
 CLIENT_STATE = "client_state"
 TRAINER = "trainer"
 ACCELERATE = "accelerate"
+SAVED_ALONE = "accelerate/alone"  # how many processes the job had, where the main one saved alone
 NOTES = "notes"  # what an importer said of the files that the checkpoint was converted from
 REPLICAS = "replicas"  # the parameters whose copies differed among the ranks, and by how much
 RNG = "rng/"  # a prefix: one section for each generator

@@ -58,6 +58,14 @@ def model_outputs(
     return [*outputs, Output.of_bytes(f"{WEIGHTS_FILE}.index.json", json.dumps(index, indent=2).encode())]
 
 
+def state_dict_output(file: str, catalog: Catalog, prefix: str = "") -> Output:
+    """The weights whose names have the prefix, under the names that the model's own state dict gives them."""
+    state = placeholders(catalog)
+    names = [name for name in catalog.weights() if name.startswith(prefix)]
+    groups = [TensorGroup({name.removeprefix(prefix): stored(catalog, name, state[name])}) for name in names]
+    return safetensors_output(file, groups, {})
+
+
 def adapter_names(model: Any, catalog: Catalog) -> set[str]:
     """The stored tensors that a PEFT model's adapter files are made of."""
     state = placeholders(catalog)

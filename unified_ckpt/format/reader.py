@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, listing
-from unified_ckpt.format import encoded, finiteness, reads, small_state
+from unified_ckpt.format import added_state, encoded, finiteness, reads, small_state
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
 from unified_ckpt.format.rank_file import (
     PADDING,
@@ -165,6 +165,9 @@ class UnifiedSource(Source):
             read for n in mine for e in self._files.indexes[n].values() for read in reads.plan_check(rank_file(n), e)
         ]
         relay.perform([replace(read, use=partial(_reported, read, progress)) for read in planned])
+        data = self.store.child(data_folder(self.manifest.id))
+        for rank in added_state.ranks_in(data) if relay.comm.rank == 0 else ():
+            added_state.read(data, rank)
         # Accelerate's further models may have been saved in folders of their own.
         for name in (name for name in self.parts if name not in self._own_parts):
             self.parts[name].verify(progress)

@@ -40,7 +40,9 @@ INTEGRATIONS = (
         ),
         refusals.guard_engine,
     ),
-    Integration("accelerate", "accelerate", ("unified_ckpt.integrations.accelerator",), refusals.guard_accelerator),
+    Integration(
+        "accelerate", "accelerate", ("unified_ckpt.integrations.accelerate.hooks",), refusals.guard_accelerator
+    ),
     Integration(
         "transformers",
         "transformers.training_args",

@@ -12,6 +12,8 @@ from typing import Any
 from unified_ckpt.errors import log
 
 _POLL_SECONDS = 0.001
+# Called with the error of a save, or with None once it is committed.
+Ended = Callable[[Exception | None], None]
 
 
 class Pending:
@@ -28,6 +30,8 @@ class Pending:
         self._done = False
         self._error: Exception | None = None
         self._process = os.getpid()
+        self._then: list[Ended] | None = []
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, args=(work,), name="unified_ckpt-save")
 
     def start(self) -> None:
@@ -46,12 +50,28 @@ class Pending:
         if self._error is not None:
             raise self._error
 
+    def when_ended(self, call: Ended) -> None:
+        """In the save's thread, before a wait for it returns. At once if it has ended."""
+        with self._lock:
+            if self._then is not None:
+                return self._then.append(call)
+        call(self._error)
+
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:
             log.error("The background save of %s failed: %s", self.path, error)
             self._error = error
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        with self._lock:
+            calls, self._then = self._then or [], None
+        try:
+            for call in calls:
+                call(self._error)
         finally:
             self._done = True
 

@@ -14,11 +14,12 @@ import torch
 from unified_ckpt.conventions import sections
 from unified_ckpt.errors import log
 from unified_ckpt.exporters.outputs import WRITERS, Output, render, slabs_of, stored_slabs
-from unified_ckpt.format import finiteness, small_state
+from unified_ckpt.format import added_state, finiteness, small_state
 from unified_ckpt.format.encoded import Encoded, members
 from unified_ckpt.format.layout import Layout
 from unified_ckpt.format.manifest import MANIFEST, Manifest, RankFile, data_folder, new_save_id, rank_file
 from unified_ckpt.format.rank_file import entry_name, own_entry_name, part_prefix, write_rank_file
+from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.safetensors import Computed, from_bytes
 from unified_ckpt.format.tensor_table import TensorTable
 from unified_ckpt.fragment import STATE, WEIGHT, WORKING, Catalog, Key, TensorInfo
@@ -49,6 +50,8 @@ def convert(source: Source, folder: Store, beside: Sequence[Output], options: Op
 
     with ThreadPoolExecutor(WRITERS) as pool:
         files = list(pool.map(write, range(ranks)))
+    if isinstance(source, UnifiedSource):
+        added_state.copy(source.store.child(data_folder(source.manifest.id)), folder.child(data_folder(save_id)))
     derived = {}
     for output in beside:
         with folder.writing(output.name, output.most_bytes) as sink:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pydantic import TypeAdapter, ValidationError
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, log
+from unified_ckpt.format.added_state import ADDED_FILE
 from unified_ckpt.format.manifest import (
     MANIFEST,
     MOST_BYTES,
@@ -89,7 +90,7 @@ def remove_data(folder: Store, save_id: str) -> None:
             _mark_dead(data)
         remove_stale_copies(folder, save_id)
         with ThreadPoolExecutor(data.readers, "unified_ckpt-delete") as pool:
-            list(pool.map(data.remove, filter(RANK_FILE.fullmatch, names)))
+            list(pool.map(data.remove, [*filter(RANK_FILE.fullmatch, names), *filter(ADDED_FILE.fullmatch, names)]))
         for note in filter(NOTE.fullmatch, names):
             data.remove(note)
         data.tidy()

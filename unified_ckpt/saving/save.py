@@ -108,7 +108,7 @@ def in_background(
         snapshot = Unbuffered(now, later)
     else:
         snapshot = Snapshot(now, later, options.async_memory or pool.affordable_bytes(ranks_on_host), pool)
-    helpers = BackgroundRankGroup(comm.timeout)
+    helpers = BackgroundRankGroup(comm.timeout, alone=comm.size == 1)
 
     def work() -> None:
         with helpers.operation("a background save"), closing(snapshot), torch.no_grad():

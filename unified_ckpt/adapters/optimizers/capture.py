@@ -146,7 +146,7 @@ class _OptimizerCapture:
             else:
                 scalars[slot] = self._plain_scalar(slot, value)
         if group_step is not None and scalars.get("step", group_step) != group_step:
-            self.hints.own_steps |= dict.fromkeys(names, scalars["step"])
+            self.hints.own_steps.update((name, scalars["step"]) for name in names)
             scalars["step"] = group_step
         if scalars:
             self.info.scalars |= dict.fromkeys(names, scalars)

@@ -25,12 +25,17 @@ def stepped_parameters(optimizer: Any) -> Iterator[SteppedParameter]:
             yield from stepped_parameters(inner)
         return
     # ZeroRedundancyOptimizer copies its groups' settings to the optimizer of this rank's share before each step.
-    shared_out = _is_a(optimizer, "ZeroRedundancyOptimizer")
+    shared_out = is_shared_out(optimizer)
     inner = optimizer.optim if shared_out else optimizer
     local = {id(param) for group in inner.param_groups for param in group["params"]}
     for group in optimizer.param_groups:
         for param in group["params"]:
             yield SteppedParameter(param, inner, group, not shared_out or id(param) in local)
+
+
+def is_shared_out(optimizer: Any) -> bool:
+    """Whether each rank steps only some of the parameters."""
+    return _is_a(optimizer, "ZeroRedundancyOptimizer")
 
 
 def layerwise_schedulers(optimizer: Any) -> list[Any]:

@@ -16,7 +16,10 @@ from unified_ckpt.conventions import sections
 from unified_ckpt.errors import JobStateError, MismatchError, OptionError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.importers.huggingface.accelerate import count_processes
-from unified_ckpt.integrations import accelerated_schedule
+from unified_ckpt.integrations.accelerate import main_process, schedule
+from unified_ckpt.integrations.accelerate.model_files import ModelFiles
+from unified_ckpt.integrations.accelerate.own_state import stateful_loaders
+from unified_ckpt.integrations.accelerate.prepared_models import prepared
 from unified_ckpt.integrations.common import (
     check_at_start,
     managed,
@@ -28,7 +31,6 @@ from unified_ckpt.integrations.common import (
 )
 from unified_ckpt.integrations.parts import contents_of, load_all
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.prepared_models import prepared
 from unified_ckpt.manager import stock_saves
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
@@ -36,6 +38,7 @@ from unified_ckpt.manager.naming import ACCELERATE
 from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import FLAG, Options, from_deepspeed_config, switched
+from unified_ckpt.saving.background import Saved
 from unified_ckpt.saving.save import Contents
 from unified_ckpt.source import Match, Request, Source, Spelling
 from unified_ckpt.storage import Store, open_store
@@ -89,10 +92,6 @@ def _prepare(original: Original, accelerator: Any, *args: Any, **kwargs: Any) ->
     return result
 
 
-def _stateful_loaders(accelerator: Any) -> list[Any]:
-    return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
-
-
 def _numbered_run(accelerator: Any, comm: RankGroup, options: Options) -> CheckpointManager:
     keep = accelerator.project_configuration.total_limit or options.keep_last
     root = open_store(os.path.join(accelerator.project_dir, "checkpoints"))
@@ -116,38 +115,53 @@ def _holds_a_save(manager: CheckpointManager, folder: Store) -> bool:
 def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if (options := _options(accelerator)) is None:
         return original(accelerator, output_dir, *args, **kwargs)
-    comm, project = RankGroup(options.timeout), accelerator.project_configuration
+    project, alone = accelerator.project_configuration, main_process.saves_alone(accelerator)
+    comm = RankGroup(options.timeout, alone=alone)
     with saving_operation(comm, "save_state"):
-        if not accelerator.sync_gradients:
-            raise JobStateError(
-                "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
-            )
-        settle()
         if project.automatic_checkpoint_naming:
+            settle()
             manager = _numbered_run(accelerator, comm, options)
             target = _next_numbered(manager, project)
         else:
             manager, target = manager_for_path(comm, output_dir, RetentionPolicy(options.keep_last, model_folders=True))
-        folder = target.folder_in(manager.root).location
-        for hook in accelerator._save_model_state_pre_hook.values():
-            os.makedirs(folder, exist_ok=True)
-            hook(accelerator._models, [{} for _ in accelerator._models], folder)
-        manager.save(target, _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters"))), options)
+        folder, files = target.folder_in(manager.root).location, ModelFiles(accelerator)
+
+        def prepare() -> None:
+            settle()
+            if not accelerator.sync_gradients:
+                raise JobStateError(
+                    "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
+                )
+            files.call_hooks(folder)
+
+        def commit() -> Saved:
+            models = _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters")), alone)
+            if options.save_model_weights:
+                files.add_to(models)
+            return manager.save(target, models, options)
+
+        if alone:
+            main_process.save(accelerator, options, prepare, commit)
+        else:
+            prepare()
+            commit()
     project.iteration += 1
     return folder
 
 
-def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool) -> dict[str | None, Contents]:
+def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool, alone: bool) -> dict[str | None, Contents]:
     trained, schedulers = prepared(accelerator)
-    shared = {
+    shared: dict[str, Any] = {
         sections.ACCELERATE: {"iteration": accelerator.save_iteration + 1, "models": len(accelerator._models)},
         "registered": [thing.state_dict() for thing in accelerator._custom_objects],
-        "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
+        "loaders": [loader.state_dict() for loader in stateful_loaders(accelerator)],
     }
+    if alone:
+        shared[sections.SAVED_ALONE] = {"processes": accelerator.num_processes}
     models: dict[str | None, Contents] = {}
     for name, model in trained.items():
-        schedule = accelerated_schedule.record(model.job.scheduler, model.ticks, _global_batch(accelerator))
-        states = {_SCHEDULE: schedule, **(shared if name is None else {})}
+        stepping = schedule.record(model.job.scheduler, model.ticks, _global_batch(accelerator))
+        states = {_SCHEDULE: stepping, **(shared if name is None else {})}
         models[name] = Contents(model.job, states, omit=model.job.frozen_names() if exclude_frozen else ())
     return models | contents_of(comm, schedulers)
 
@@ -186,7 +200,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
 def _carry_on_from_stock(accelerator: Any, comm: RankGroup, processes: int) -> None:
     for wrapper in accelerator._schedulers:
         if type(wrapper) is AcceleratedScheduler and wrapper.step_with_optimizer and not wrapper.split_batches:
-            warning = accelerated_schedule.carry_on_from_stock(wrapper.scheduler, accelerator.num_processes, processes)
+            warning = schedule.carry_on_from_stock(wrapper.scheduler, accelerator.num_processes, processes)
             if warning:
                 comm.warn(warning)
 
@@ -198,27 +212,33 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(list(accelerator._models), source.path)
     trained, schedulers = prepared(accelerator)
-    parts = {name: model.job for name, model in trained.items() if name is not None}
-    loaded = load_all(comm, trained[None].job, parts | (schedulers if request.scheduler else {}), source, request)
+    parts: dict[str, Any] = {name: model.job for name, model in trained.items() if name is not None}
+    alone = source.states().get(sections.SAVED_ALONE)
+    added = main_process.AddedState(comm, source, alone["processes"]) if alone else None
+    parts |= schedulers if request.scheduler else {}
+    loaded = load_all(comm, trained[None].job, parts, source, replace(request, rng=request.rng and not added))
     if request.scheduler and _SCHEDULE not in loaded[None].match.states:  # converted from stock files
         _carry_on_from_stock(accelerator, comm, source.catalog.world_size)
     for name, model in trained.items():
         then = loaded[name].match.states.get(_SCHEDULE) if name in loaded else None
         if then is not None and request.scheduler and model.job.scheduler is not None:
             batch = _global_batch(accelerator)
-            if warning := accelerated_schedule.carry_on(model.job.scheduler, model.ticks, batch, then):
+            if warning := schedule.carry_on(model.job.scheduler, model.ticks, batch, then):
                 comm.warn(warning)
-    _restore_the_rest(accelerator, comm, loaded[None].match)
+    match = loaded[None].match
+    _restore_the_rest(accelerator, comm, match, added.same_ranks if added else match.same_ranks)
+    if added:
+        added.restore(accelerator, match, request)
 
 
-def _restore_the_rest(accelerator: Any, comm: RankGroup, match: Match) -> None:
+def _restore_the_rest(accelerator: Any, comm: RankGroup, match: Match, same_ranks: bool) -> None:
     saved = match.states.get(sections.ACCELERATE, {})
     accelerator.step = 0  # a save is between optimizer steps, and accumulation may have changed
     accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
     for thing, state in zip(accelerator._custom_objects, match.states.get("registered", [])):
         thing.load_state_dict(state)
-    loaders = _stateful_loaders(accelerator)
-    if loaders and not match.same_ranks:
+    loaders = stateful_loaders(accelerator)
+    if loaders and not same_ranks:
         comm.warn("A stateful data loader's position holds only on the ranks that saved it, so it starts afresh.")
         return
     for loader, state in zip(loaders, match.states.get("loaders", [])):

@@ -1,0 +1,1 @@
+"""`Accelerator.save_state` and `load_state` in the unified format."""
