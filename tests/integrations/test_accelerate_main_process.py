@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 import unified_ckpt
 from tests.support.faults import flip
 from tests.support.ranks import error_of, logged, run_ranks
+from tests.support.stock import command
 from unified_ckpt import CorruptCheckpointError
-from unified_ckpt.cli import main
 
 
 class Seen:
@@ -101,7 +101,7 @@ def test_ranks_that_call_get_their_own_state_back(tmp_path, options):
     unbroken = run_ranks(2, work, 1)
     assert unbroken[0][0] != unbroken[1][0]
     assert [name for name in os.listdir(tmp_path / "run") if (tmp_path / "run" / name).is_dir()] == ["3"]
-    assert not main(["convert", str(tmp_path / "run" / "3"), str(tmp_path / "copy")])
+    command("convert", tmp_path / "run" / "3", tmp_path / "copy")
     assert run_ranks(2, work, 2) == unbroken
     if options:
         return

@@ -21,6 +21,7 @@ from unified_ckpt.errors import CheckpointNotFoundError, MismatchError, OptionEr
 from unified_ckpt.exporters import omissions, pretrained
 from unified_ckpt.exporters.optimizer_file import Keys, optimizer_output
 from unified_ckpt.exporters.outputs import Output, render, stored_slabs, write_all
+from unified_ckpt.exporters.stock_guard import guard_outputs
 from unified_ckpt.exporters.universal import universal_outputs, variant_for
 from unified_ckpt.fragment import STATE, Key
 from unified_ckpt.importers.toolkit.base import Imported
@@ -179,6 +180,8 @@ def to_unified(
         beside = [Output.of_bytes(name, data) for name, data in files.items()]
         if source.side_files:  # like Trainer's own checkpoints, the folder opens with from_pretrained
             beside += pretrained.weight_outputs(source, source.catalog, None, parse_size(SHARD_SIZE), whole=True)
+        if sections.TRAINER in source.states() and source.optimizer is not None:
+            beside += guard_outputs()
         convert(source, folder, beside, options, bars("Writing", _bytes(reads)))
     # `from_pretrained` would go on opening the weights of the checkpoint that was replaced.
     for name in earlier - {output.name for output in beside}:

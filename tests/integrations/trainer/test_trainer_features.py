@@ -153,7 +153,8 @@ def test_resume_takes_the_newest_whole_checkpoint_and_rotation_counts_only_those
     assert resumed.samples == {7: unbroken.samples[7]}
     assert ["checkpoint-10" in resumed.warnings[0], str(data) in resumed.warnings[1]] == [True, True]
     assert "trainer_state.json has changed" in resumed.warnings[2]
-    assert [name for name in folders(folder) if list((folder / name).glob("unified*"))] == ["checkpoint-7"]
+    # A manifest that is not seen proves nothing, so that data stays.
+    assert folders(folder) == ["checkpoint-10", "checkpoint-7"] and "unified-ckpt clean" in resumed.warnings[-1]
 
 
 def test_resuming_from_nothing_is_an_error(tmp_path):
