@@ -33,12 +33,16 @@ def bytes_read():
 class Figures(defaultdict):
     """By name, each round's seconds, host MiB and GPU MiB on the rank that took the most."""
 
-    def __init__(self):
+    def __init__(self, rest):
         super().__init__(list)
+        self._rest = rest
 
     @contextmanager
     def measure(self, name):
         on_gpu = torch.cuda.is_available()
+        # Some disks earn a burst while they are idle, so every contender gets the same.
+        everyones(None)
+        time.sleep(self._rest)
         # Freed memory that the allocator has kept would hide what the work takes.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
@@ -55,6 +59,27 @@ class Figures(defaultdict):
 
     def note(self, name, *values):
         self[name].append([max(column) for column in zip(*everyones(values))])
+
+
+class StepWaits:
+    """How long optimizer steps wait for a background save. Make one before the save."""
+
+    def __init__(self, optimizer):
+        self._optimizer, self._marks = optimizer, []
+        self._hooks = [optimizer.register_step_pre_hook(self._mark)]
+
+    def follow_the_save(self):
+        # Hooks run in order, so ours enclose the save's.
+        self._hooks.append(self._optimizer.register_step_pre_hook(self._mark))
+
+    def stop(self):
+        for hook in self._hooks:
+            hook.remove()
+        assert self._marks, "no step was taken"
+        return sum(after - before for before, after in zip(self._marks[::2], self._marks[1::2]))
+
+    def _mark(self, *_):
+        self._marks.append(time.perf_counter())
 
 
 def files_of(folder):
@@ -85,17 +110,40 @@ def sync(folder, forget=False):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def raw_write(path, nbytes):
-    """The disk's ceiling: direct writes of one buffer, with no copy and no checksum."""
+def raw_write(figures, name, folder, nbytes):
+    """The disk's ceiling: each rank's part as direct writes of one buffer, with no copy and no checksum."""
+    buffer, share = _aligned_buffer(), int(nbytes / dist.get_world_size()) >> 12 << 12
+    path = emptied(folder) / str(dist.get_rank())
+    with figures.measure(name), _direct(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+        for done in range(0, share, len(buffer)):
+            os.write(descriptor, buffer[: share - done])
+        os.fsync(descriptor)
+    emptied(folder)
+
+
+def raw_read(figures, name, folder):
+    """The same for reading a folder once, in pieces that the ranks take in turn."""
+    buffer = _aligned_buffer()
+    pieces = [(path, start) for path in files_of(folder) for start in range(0, path.stat().st_size, len(buffer))]
+    sync(folder, forget=True)
+    with figures.measure(name):
+        for path, start in pieces[dist.get_rank() :: dist.get_world_size()]:
+            with _direct(path, os.O_RDONLY) as descriptor:
+                os.preadv(descriptor, [buffer], start)
+
+
+def _aligned_buffer():
     buffer = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         buffer.madvise(mmap.MADV_HUGEPAGE)
     buffer.write(os.urandom(1 << 20) * 32)
-    start, descriptor = time.perf_counter(), os.open(path, os.O_WRONLY | os.O_CREAT)
+    return memoryview(buffer)
+
+
+@contextmanager
+def _direct(path, flags):
+    descriptor = os.open(path, flags)
     with suppress(OSError):  # not every file system has direct I/O
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-    for done in range(0, nbytes := int(nbytes) >> 12 << 12, len(buffer)):
-        os.write(descriptor, memoryview(buffer)[: nbytes - done])
-    os.fsync(descriptor)
+    yield descriptor
     os.close(descriptor)
-    return time.perf_counter() - start

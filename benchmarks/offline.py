@@ -87,10 +87,10 @@ def measure(command):
     return seconds, peak, durable, sum(os.times()[2:4]) - used
 
 
-def compare(run, out, repeats, imports):
+def commands_for(run, out):
     universal = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--input_folder", run / "global_step1"]
     # Each command, what it imports, and the command that it is held against.
-    commands = {
+    return {
         "zero_to_fp32.py": (
             [sys.executable, run / "zero_to_fp32.py", run, out, "--safe_serialization"],
             "deepspeed",
@@ -101,11 +101,38 @@ def compare(run, out, repeats, imports):
         "convert": ([*OURS, "convert", run, out], "ours", "ds_to_universal"),
         "convert --to universal": ([*OURS, "convert", run, out, "--to", "universal"], "ours", "ds_to_universal"),
     }
+
+
+def in_turns(commands, out, repeats, rest=0):
     results = {name: [] for name in commands}
     for _ in range(repeats):
         for name, (command, _, _) in commands.items():
+            time.sleep(rest)
             results[name].append(measure(command))
             shutil.rmtree(out)
+    return results
+
+
+def save_stock(run, millions, stage):
+    options = ["--write", str(run), "--millions", str(round(millions)), "--stage", str(stage)]
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.offline", *options], env=ENVIRONMENT, check=True, stdout=sys.stderr
+    )
+
+
+def export_figures(folder, millions, rounds, rest):
+    """For `benchmarks.live`: the seconds of each command and a sync."""
+    save_stock(folder / "run", millions, 3)
+    commands = commands_for(folder / "run", folder / "out")
+    results = in_turns(
+        {name: commands[name] for name in ("zero_to_fp32.py", "export --model")}, folder / "out", rounds, rest
+    )
+    return {name: [[durable] for _, _, durable, _ in turns] for name, turns in results.items()}
+
+
+def compare(run, out, repeats, imports):
+    commands = commands_for(run, out)
+    results = in_turns(commands, out, repeats)
     medians = {name: statistics.median(run[0] for run in runs) for name, runs in results.items()}
     synced = {name: statistics.median(run[2] for run in runs) for name, runs in results.items()}
     print(
@@ -137,8 +164,7 @@ def main():
     for millions in args.millions:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run = Path(folder, "run")
-            options = ["--write", str(run), "--millions", str(millions), "--stage", str(args.stage)]
-            subprocess.run([sys.executable, "-m", "benchmarks.offline", *options], env=ENVIRONMENT, check=True)
+            save_stock(run, millions, args.stage)
             compare(run, Path(folder, "out"), args.repeats, imports)
 
 

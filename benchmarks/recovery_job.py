@@ -16,8 +16,9 @@ import torch.distributed as dist
 import xxhash
 
 import unified_ckpt
+from benchmarks.jobs import new_engine, step
 from benchmarks.measuring import everyones, size_of, sync
-from benchmarks.phases import join, new_engine, step
+from benchmarks.phases import join
 from benchmarks.recovery import WARM_UP_STEPS
 from benchmarks.recovery_bare import Bare, state_of
 from benchmarks.recovery_dlrover import DLRover

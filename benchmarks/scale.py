@@ -6,16 +6,20 @@ python -m benchmarks.scale
 import marshal
 import math
 import time
+from types import SimpleNamespace
 
 import torch
 
+from unified_ckpt.exporters.model_folder import model_outputs
 from unified_ckpt.format import reads
 from unified_ckpt.format.layout import describe_holdings, plan_layouts
 from unified_ckpt.format.manifest import Manifest, RankFile, new_save_id
 from unified_ckpt.format.rank_file import Entry
 from unified_ckpt.format.tensor_table import LayoutColumns, TensorColumns
-from unified_ckpt.fragment import Fragment, Key, TensorInfo
+from unified_ckpt.fragment import Catalog, Fragment, Key, TensorInfo
 from unified_ckpt.geometry import flat_boxes
+from unified_ckpt.saving import shared_files
+from unified_ckpt.storage.remote import RemoteStore
 
 SLOTS = ("weight", "optimizer.exp_avg", "optimizer.exp_avg_sq")
 
@@ -112,6 +116,18 @@ def resumed(data, shapes, stage, rank, world, expert_parallel):
         f"  rank {rank} of {world}: checks the manifest in {opened - start:.2f} s and plans in {done - opened:.2f} s; "
         f"opens {len({read.file for read in planned})} files and reads {excess:.3f}x what it needs"
     )
+
+
+def largest_share_of_the_model_file(world):
+    """Of a 70B model's files in a bucket, the fraction that the busiest rank writes."""
+    tensors = {
+        Key(name): TensorInfo(shape, torch.float32, "parameter", torch.bfloat16) for name, shape in llama_70b().items()
+    }
+    files = [out for out in model_outputs(None, Catalog(tensors), shard_bytes=50 * 10**9) if out.groups]
+    assert shared_files.is_worth_sharing(files, world, machines=world // 8, live=True)
+    bucket = RemoteStore("s3", SimpleNamespace(bucket="runs"), "run")
+    shares = shared_files.assign(bucket, files, world).values()
+    return max(sum(part.stop - part.start for part in share) for share in shares) / sum(out.most_bytes for out in files)
 
 
 def main():

@@ -89,7 +89,7 @@ free_port() { python -S -c 'import socket; print(socket.create_server(("127.0.0.
 selftest "$((gpus > 2 ? gpus : 2))" || selftest 1 || true
 TEST_ON_GPUS=1 step tests 65 python -m pytest -v -p no:cacheprovider --tb=short --basetemp "$scratch/tests" \
   --numprocesses "$(((cores + 3) / 4))" --maxprocesses 4 tests/devices || true
-step benchmark 100 python -m benchmarks.live --folder "$scratch" "${benchmark[@]}" --rounds 1 \
+step benchmark 100 python -m benchmarks.live --folder "$scratch" "${benchmark[@]}" --rounds 1 --rest 0 --only engine fsdp \
   --json "$out/benchmark.json" || true
 
 echo

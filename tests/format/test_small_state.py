@@ -14,6 +14,7 @@ import torch
 
 import unified_ckpt
 from tests.support.ranks import error_of, logged
+from unified_ckpt.format import small_state
 
 
 class Stage(enum.Enum):
@@ -117,3 +118,17 @@ def test_an_objects_own_state_is_refused_rather_than_returned_in_another_form(tm
 
     kind, message = error_of(unified_ckpt.save, tmp_path, WithStage(2, 2))
     assert kind is unified_ckpt.UnsupportedError and "['stage']" in message
+
+
+def test_whatever_is_stored_without_a_trial_load_loads():
+    tensors = [torch.ones(2, 3, dtype=dtype)[:, 1] for dtype in small_state._COMMON_DTYPES]
+    scalars = [-(2**128) + 1, 2**128 - 1, 0, float("inf"), True, None, "", "\0\n" * 300]
+    value = {
+        "tensors": [*tensors, torch.ones(1, requires_grad=True)],
+        (1, ("a",)): scalars,
+        None: [(), {}, [scalars] * 300],
+    }
+    assert small_state._surely_loads(value)
+    loaded = small_state.decode(small_state.encode(value, "value"), "value")
+    torch.testing.assert_close(loaded.pop("tensors"), value.pop("tensors"), rtol=0, atol=0)
+    assert loaded == value

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +16,7 @@ import torch
 
 from unified_ckpt.conventions.model_config import ADAPTER_FILE, DEFAULT_ADAPTER, PEFT_PREFIX, WEIGHTS_FILE
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
+from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.exporters.outputs import Output, TensorGroup, safetensors_output
 from unified_ckpt.format.torch_file import Streamed
 from unified_ckpt.fragment import WORKING, Catalog, Key
@@ -45,17 +48,22 @@ def model_outputs(
             safetensors_output(file, [_renamed(entry, tensor, names, catalog) for entry, tensor in entries.items()], {})
             for file, entries in _adapter_files(model, state, with_embeddings).items()
         ]
-    groups = _hub_tensors(model, _without_ties(model, state, catalog), catalog)
-    shards = _into_shards(groups, shard_bytes or _stock_shard_bytes(model))
+    state = _without_ties(model, _in_state_dict_order(model, state), catalog)
+    shards = _into_shards(model, state, catalog, shard_bytes or _stock_shard_bytes(model))
     if len(shards) == 1:
         return [safetensors_output(WEIGHTS_FILE, shards[0], {})]
     files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    parameters = sum(math.prod(info.shape) for info in catalog.weights().values() if info.role != "buffer")
     index = {
-        "metadata": {"total_size": sum(group.nbytes for shard in shards for group in shard)},
+        "metadata": {
+            "total_parameters": parameters,
+            "total_size": sum(group.nbytes for shard in shards for group in shard),
+        },
         "weight_map": {entry: file for file, shard in files.items() for group in shard for entry in group.tensors},
     }
     outputs = [safetensors_output(file, shard, {}) for file, shard in files.items()]
-    return [*outputs, Output.of_bytes(f"{WEIGHTS_FILE}.index.json", json.dumps(index, indent=2).encode())]
+    text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+    return [*outputs, Output.of_bytes(f"{WEIGHTS_FILE}.index.json", text.encode())]
 
 
 def state_dict_output(file: str, catalog: Catalog, prefix: str = "") -> Output:
@@ -117,16 +125,47 @@ def _stock_shard_bytes(model: Any) -> int:
     return parse_size(inspect.signature(PreTrainedModel.save_pretrained).parameters["max_shard_size"].default)
 
 
-def _into_shards(groups: Iterator[TensorGroup], shard_bytes: int) -> list[list[TensorGroup]]:
-    shards: list[list[TensorGroup]] = [[]]
+def _in_state_dict_order(model: Any, state: Tensors) -> Tensors:
+    """Without calling `state_dict`, which would gather a sharded model."""
+    modules = model.named_modules(remove_duplicate=False) if model is not None else ()
+    names = [
+        plain_name(f"{path}.{name}" if path else name)
+        for path, module in modules
+        for name in (*module._parameters, *module._buffers)
+    ]
+    return {name: state[name] for name in names if name in state} | state
+
+
+def _into_shards(model: Any, state: Tensors, catalog: Catalog, shard_bytes: int) -> list[list[TensorGroup]]:
+    """As `save_pretrained` does: in the Hub's order, and with a tensor that exceeds a shard in one of its own."""
+    entries = hub_conversion(model)(dict(state))
+    group_of = {entry: group for group in _hub_tensors(model, state, entries, catalog) for entry in group.tensors}
+    # Entries that are views of one tensor, such as a layer's experts, stay together.
+    views: dict[torch.UntypedStorage, list[str]] = {}
+    for entry, tensor in entries.items():
+        views.setdefault(tensor.untyped_storage(), []).append(entry)
+    full: list[list[str]] = []
+    filling: list[str] = []
     used = 0
-    for group in groups:
-        if shards[-1] and used + group.nbytes > shard_bytes:
-            shards.append([])
-            used = 0
-        shards[-1].append(group)
-        used += group.nbytes
-    return shards
+    for storage, names in views.items():
+        if storage.nbytes() > shard_bytes:
+            full.append(names)
+            continue
+        if used + storage.nbytes() > shard_bytes:
+            full.append(filling)
+            filling, used = [], 0
+        filling += names
+        used += storage.nbytes()
+    return [_groups_with(shard, group_of) for shard in [*full, filling] if shard] or [[]]
+
+
+def _groups_with(entries: list[str], group_of: dict[str, TensorGroup]) -> list[TensorGroup]:
+    """A group whose entries lie in two shards is computed for each."""
+    wanted, groups = set(entries), {id(group_of[entry]): group_of[entry] for entry in entries}
+    return [
+        replace(group, tensors={entry: tensor for entry, tensor in group.tensors.items() if entry in wanted})
+        for group in groups.values()
+    ]
 
 
 def _adapter_files(model: Any, state: Tensors, with_embeddings: bool = False) -> dict[str, Tensors]:
@@ -162,7 +201,8 @@ def _without_ties(model: Any, state: Tensors, catalog: Catalog) -> Tensors:
     return {name: tensor for name, tensor in state.items() if name not in dropped}
 
 
-def _hub_tensors(model: Any, state: Tensors, catalog: Catalog) -> Iterator[TensorGroup]:
+def _hub_tensors(model: Any, state: Tensors, entries: Tensors, catalog: Catalog) -> Iterator[TensorGroup]:
+    """`entries` is the whole of `state`, converted."""
     convert = hub_conversion(model)
 
     def converted(inputs: Tensors) -> TensorGroup:
@@ -170,7 +210,7 @@ def _hub_tensors(model: Any, state: Tensors, catalog: Catalog) -> Iterator[Tenso
         return TensorGroup(convert(dict(inputs)), streamed, convert)
 
     names = {id(tensor): name for name, tensor in state.items()}
-    only_renamed = {entry: tensor for entry, tensor in convert(dict(state)).items() if id(tensor) in names}
+    only_renamed = {entry: tensor for entry, tensor in entries.items() if id(tensor) in names}
     for entry, tensor in only_renamed.items():
         yield _renamed(entry, tensor, names, catalog)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from unified_ckpt.format import safetensors
 from unified_ckpt.format.manifest import DerivedFile
 from unified_ckpt.format.torch_file import Streamed, TorchFile, Write, contents
 from unified_ckpt.fragment import Catalog, Fragment, Key
-from unified_ckpt.geometry import Box, slabs
+from unified_ckpt.geometry import Box, flat_boxes, slabs
 from unified_ckpt.source import Progress, Source
 from unified_ckpt.storage import Sink, Store
 
@@ -40,6 +40,9 @@ class Output:
     wanted: list[Wanted]
     # Writes the file's bytes, given the slabs of those tensors.
     render: Callable[[Write, Slabs], None]
+    # Of a safetensors file, the header and what follows it. With these, `stored_range` makes any part of it.
+    header: bytes = b""
+    groups: Sequence[TensorGroup] = ()
 
     @classmethod
     def of_bytes(cls, name: str, data: bytes) -> Output:
@@ -89,7 +92,7 @@ def safetensors_output(name: str, groups: Sequence[TensorGroup], metadata: Mappi
                 write(chunk)
 
     wanted = [tensor for group in groups for tensor in group.wanted()]
-    return Output(name, len(header) + sum(group.nbytes for group in groups), wanted, write_file)
+    return Output(name, len(header) + sum(group.nbytes for group in groups), wanted, write_file, header, groups)
 
 
 class Slab(NamedTuple):
@@ -111,23 +114,88 @@ def aligned(nbytes: int) -> int:
 
 def windows(catalog: Catalog, wanted: Sequence[Wanted]) -> Iterator[list[Slab]]:
     """The wanted tensors in order, cut into lists of slabs that each fit in WINDOW_BYTES."""
-    window: list[Slab] = []
-    used = 0
+    return _packed(_whole_slabs(catalog, wanted))
+
+
+def stored_slabs(source: Source, wanted: Sequence[Wanted], progress: Progress | None = None) -> Slabs:
+    return _filled(source, windows(source.catalog, wanted), progress)
+
+
+def stored_range(source: Source, output: Output, start: int, stop: int) -> Iterator[bytes | memoryview]:
+    """These bytes of a safetensors file. Each piece is valid until the next."""
+    yield output.header[start:stop]
+    parts = _parts_in(source.catalog, output, start, stop)
+    stream = _filled(source, _packed(slab for part in parts for slab in part.slabs))
+    for part in parts:
+        yield from part.chunks(stream)
+
+
+def keys_in_range(catalog: Catalog, output: Output, start: int, stop: int) -> set[Key]:
+    """The tensors that `stored_range` reads."""
+    return {slab.key for part in _parts_in(catalog, output, start, stop) for slab in part.slabs}
+
+
+def _parts_in(catalog: Catalog, output: Output, start: int, stop: int) -> list[_GroupPart]:
+    edges = list(itertools.accumulate((group.nbytes for group in output.groups), initial=len(output.header)))
+    return [
+        _GroupPart.of(catalog, group, max(start, begin) - begin, min(stop, end) - begin)
+        for group, begin, end in zip(output.groups, edges, edges[1:])
+        if max(start, begin) < min(stop, end)
+    ]
+
+
+class _GroupPart(NamedTuple):
+    """Some of a group's bytes."""
+
+    # None if the slabs are the bytes themselves. Otherwise the whole group is made from them.
+    group: TensorGroup | None
+    slabs: list[Slab]
+    # Which of the bytes that come of the slabs are wanted.
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, catalog: Catalog, group: TensorGroup, start: int, stop: int) -> _GroupPart:
+        tensor, *others = group.tensors.values()
+        if others or group.convert or not isinstance(tensor, Streamed):
+            return cls(group, list(_whole_slabs(catalog, group.wanted())), start, stop)
+        itemsize = tensor.dtype.itemsize
+        first, last, step = start // itemsize, -(-stop // itemsize), WINDOW_BYTES // itemsize
+        runs = (flat_boxes(tensor.shape, at, min(at + step, last)) for at in range(first, last, step))
+        needed = [Slab(tensor.origin, box, tensor.dtype, 0) for boxes in runs for box in boxes]
+        return cls(None, needed, start - first * itemsize, stop - first * itemsize)
+
+    def chunks(self, stream: Slabs) -> Iterator[memoryview]:
+        plain = map(safetensors.as_bytes, itertools.islice(stream, len(self.slabs)))
+        done = 0
+        for chunk in self.group.chunks(stream) if self.group else plain:
+            yield chunk[max(self.start - done, 0) : max(self.stop - done, 0)]
+            done += len(chunk)
+
+
+def _whole_slabs(catalog: Catalog, wanted: Sequence[Wanted]) -> Iterator[Slab]:
     for key, dtype in wanted:
         for box in slabs(catalog.tensors[key].shape, WINDOW_BYTES // dtype.itemsize):
-            size = aligned(box.volume * dtype.itemsize)
-            if used + size > WINDOW_BYTES:
-                yield window
-                window, used = [], 0
-            window.append(Slab(key, box, dtype, used))
-            used += size
+            yield Slab(key, box, dtype, 0)
+
+
+def _packed(unplaced: Iterable[Slab]) -> Iterator[list[Slab]]:
+    window: list[Slab] = []
+    used = 0
+    for slab in unplaced:
+        size = aligned(slab.box.volume * slab.dtype.itemsize)
+        if used + size > WINDOW_BYTES:
+            yield window
+            window, used = [], 0
+        window.append(slab._replace(offset=used))
+        used += size
     if window:
         yield window
 
 
-def stored_slabs(source: Source, wanted: Sequence[Wanted], progress: Progress | None = None) -> Slabs:
+def _filled(source: Source, packed: Iterable[list[Slab]], progress: Progress | None = None) -> Slabs:
     buffer = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device="cpu")
-    for window in windows(source.catalog, wanted):
+    for window in packed:
         fragments = [Fragment(slab.key, slab.box, slab.inside(buffer)) for slab in window]
         source.fill(fragments)
         if progress:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import xxhash
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from unified_ckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedError
 from unified_ckpt.format.safetensors import MOST_HEADER_BYTES
@@ -31,11 +31,13 @@ MOST_RECORDS = 3_000_000
 
 _OPENING = re.compile(rb'\{"digest":"([0-9a-f]{16})","format":"unified_ckpt","version":(\d{1,9}),')
 _BLANK = "0" * 16
+# The key of `job` that lists the derived files with a `range_size`. Under `derived`, older releases would refuse them.
+_IN_RANGES = "derived_in_ranges"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 FileName = Annotated[str, AfterValidator(lambda name: check_name(name, "file name"))]
 SaveId = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
-Parsed = TypeVar("Parsed", bound=BaseModel)
+Parsed = TypeVar("Parsed", "Summary", "Manifest")
 
 
 def new_save_id(after: str = "") -> str:
@@ -67,6 +69,15 @@ class RankFile(Record):
 class DerivedFile(Record):
     size: Count
     digest: Digest
+    # Where several ranks wrote the file, the size of each one's range. `digest` is then that of their digests.
+    range_size: Annotated[int, Field(ge=4096)] | None = None
+
+
+DerivedFiles = TypeAdapter(dict[FileName, DerivedFile])
+
+
+def digest_of_ranges(digests: Sequence[bytes]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(digests)) if digests[1:] else digests[0].hex()
 
 
 class _Opening(Record):
@@ -130,7 +141,12 @@ class Manifest(TensorTable, _Opening):
         absent["parts"] = (
             {name: {"lossy"} for name, part in self.parts.items() if not part.lossy} if self.parts else True
         )
-        data = self.model_copy(update={"digest": _BLANK}).model_dump_json(exclude=absent).encode()
+        absent["derived"] = {"__all__": {"range_size"}}
+        stored: dict[str, Any] = {"digest": _BLANK}
+        if in_ranges := {name: file for name, file in self.derived.items() if file.range_size}:
+            stored["derived"] = {name: file for name, file in self.derived.items() if name not in in_ranges}
+            stored["job"] = self.job | {_IN_RANGES: DerivedFiles.dump_json(in_ranges).decode()}
+        data = self.model_copy(update=stored).model_dump_json(exclude=absent).encode()
         if excess := _excess(data):
             raise UnsupportedError(f"This job does not fit in a manifest: {excess}.")
         return data.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(data).encode(), 1)
@@ -154,7 +170,9 @@ def _parse(cls: type[Parsed], data: bytes, path: str) -> Parsed:
     if excess := _excess(data):
         raise CorruptCheckpointError(f"{path} is not a valid manifest: {excess}.")
     try:
-        return cls.model_validate_json(data)
+        parsed = cls.model_validate_json(data)
+        parsed.derived.update(DerivedFiles.validate_json(parsed.job.pop(_IN_RANGES, "{}")))
+        return parsed
     except ValidationError as error:
         raise CorruptCheckpointError(f"{path} is not a valid manifest: {first_fault(error)}") from None
 

@@ -13,7 +13,7 @@ import xxhash
 
 from unified_ckpt.errors import CorruptCheckpointError, listing
 from unified_ckpt.format import added_state, encoded, finiteness, reads, small_state
-from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
+from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, digest_of_ranges, rank_file
 from unified_ckpt.format.rank_file import (
     PADDING,
     Entry,
@@ -40,6 +40,8 @@ class RankFiles:
         sizes = {rank_file(rank): file.size for rank, file in enumerate(manifest.files)}
         self.relay = Relay(folder_views, store.child(data_folder(manifest.id)), sizes)
         self.indexes: dict[int, dict[str, Entry]] = {}
+        # If given, the indexes keep only the boxes of these. A thousand whole ones would take gigabytes.
+        self.only: set[str] | None = None
         # An entry's name is one of these with a box after it, or the own copy of one.
         self._names = set()
         for number, table in enumerate((manifest, *manifest.parts.values())):
@@ -65,6 +67,9 @@ class RankFiles:
             for name in index.keys() - {PADDING}:
                 if name.rpartition("[")[0] not in self._names and name not in self._names:
                     raise self.disagreement(rank, name)
+            if self.only is not None:
+                kept = (entry for name, entry in index.items() if name.rpartition("[")[0] in self.only)
+                index = {entry.name: entry._replace(digests=memoryview(bytes(entry.digests))) for entry in kept}
             self.indexes[rank] = index
 
     def disagreement(self, rank: int, name: str) -> CorruptCheckpointError:
@@ -99,6 +104,10 @@ class UnifiedSource(Source):
             for name in (manifest.parts if part is None else ())
         }
         self.parts = dict(self._own_parts)
+
+    def expect_only(self, weights: Iterable[Key]) -> None:
+        """Say that no other tensors will be read, of any part."""
+        self._files.only = {self._prefix + str(key) for key in weights}
 
     def fill(self, fragments: Sequence[Fragment], rank: int | None = None) -> None:
         self._files.open([rank] if rank is not None and any(f.key in self.varies for f in fragments) else [])
@@ -207,14 +216,18 @@ def derived_fault(store: Store, name: str, expected: DerivedFile, progress: Prog
     size = store.size(name)
     if size != expected.size:
         return f"{store.path(name)} " + ("is missing" if size is None else f"has {size:,} bytes, not {expected.size:,}")
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK_BYTES)))
-    for start in range(0, size, CHUNK_BYTES):
-        chunk = buffer[: size - start]
-        store.read_into(name, start, chunk)
-        digest.update(chunk)
-        if progress:
-            progress(len(chunk))
-    return None if digest.hexdigest() == expected.digest else f"{store.path(name)} does not match its checksum"
+    buffer, digests = memoryview(bytearray(min(size, CHUNK_BYTES))), []
+    step = expected.range_size or size + 1
+    for first in range(0, size or 1, step):
+        digest, stop = xxhash.xxh3_64(), min(first + step, size)
+        for start in range(first, stop, CHUNK_BYTES):
+            chunk = buffer[: stop - start]
+            store.read_into(name, start, chunk)
+            digest.update(chunk)
+            if progress:
+                progress(len(chunk))
+        digests.append(digest.digest())
+    return None if digest_of_ranges(digests) == expected.digest else f"{store.path(name)} does not match its checksum"
 
 
 def _reported(read: reads.Read, progress: Progress | None, data: memoryview) -> None:

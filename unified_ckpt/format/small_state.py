@@ -42,6 +42,8 @@ ALLOWED: list[Any] = [
 ]
 _DICTS = (dict, OrderedDict, Counter)
 _COLLECTIONS = (list, tuple, set, frozenset)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+_COMMON_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8)
 
 
 @contextmanager
@@ -151,14 +153,37 @@ def _round_trip(value: Any) -> bytes | None:
     buffer = io.BytesIO()
     try:
         torch.save(_on_host(value, {}), buffer)
-        _load(buffer.getvalue())
+        # torch's safe loader is written in Python, and would be a third of the time that a background save blocks.
+        if not _surely_loads(value):
+            _load(buffer.getvalue())
     except Exception:
         return None
     return buffer.getvalue()
 
 
+def _surely_loads(value: Any) -> bool:
+    """True only for the commonest kinds of data. For all others, loading it is the test."""
+    kind = type(value)
+    if kind is dict:
+        return all(map(_surely_loads, value)) and all(map(_surely_loads, value.values()))
+    if kind in (list, tuple):
+        return all(map(_surely_loads, value))
+    if kind is torch.Tensor:
+        return value.dtype in _COMMON_DTYPES and value.layout == torch.strided and not value.is_nested
+    if kind is int:
+        return value.bit_length() <= 128
+    return value.isascii() if kind is str else kind in (float, bool, type(None))
+
+
+def copied(value: Any) -> Any:
+    """Plain data that later changes to the value's containers and tensors do not reach."""
+    return _on_host(value, {})
+
+
 def _on_host(value: Any, copies: dict[int, torch.Tensor]) -> Any:
     """A view would drag its whole storage along, and a device tag would make equal ranks differ."""
+    if type(value) in (list, tuple) and _SCALARS.issuperset(map(type, value)):
+        return type(value)(iter(value))
     if not isinstance(value, torch.Tensor):
         return _rebuilt(value, lambda child, step: _on_host(child, copies))
     if id(value) not in copies:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 
-from unified_ckpt.format.safetensors import as_bytes
 from unified_ckpt.fragment import Fragment
 from unified_ckpt.geometry import Box, slabs
 
 # In elements. On a CPU the cast copy then stays in the cache, and on a device it takes little memory.
 _COMPARED_ON_HOST = 1 << 18
 _COMPARED_ON_DEVICE = 1 << 22
+# It makes no temporary, and lets go of the interpreter's lock. Comparing bits also treats NaN as itself.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def edited_names(fragments: Sequence[Fragment]) -> set[str]:
@@ -25,7 +27,8 @@ def edited_names(fragments: Sequence[Fragment]) -> set[str]:
         if working is None:
             continue
         if master.is_cpu and working.is_cpu:
-            if not all(_same_on_host(*pair) for pair in _pairs(master, working, _COMPARED_ON_HOST)):
+            pairs = _pairs(master, working, _COMPARED_ON_HOST)
+            if any(_memcmp(cast.data_ptr(), live.data_ptr(), live.nbytes) for cast, live in pairs):
                 edited.add(name)
             continue
         for cast, live in _pairs(master, working, _COMPARED_ON_DEVICE):
@@ -40,14 +43,12 @@ def edited_names(fragments: Sequence[Fragment]) -> set[str]:
 
 def _pairs(master: torch.Tensor, working: torch.Tensor, most: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Contiguous pieces of the cast master, each with the same piece of the working copy."""
-    whole = Box.whole(master.shape)
-    for box in slabs(whole.size, most):
-        live = working[box.slices(whole)].contiguous()
+    pieces: Iterable[tuple[torch.Tensor, torch.Tensor]]
+    if master.is_contiguous() and working.is_contiguous():
+        pieces = zip(master.view(-1).split(most), working.view(-1).split(most))
+    else:
+        whole = Box.whole(master.shape)
+        pieces = ((master[box.slices(whole)], working[box.slices(whole)]) for box in slabs(whole.size, most))
+    for piece, live in pieces:
         # In two steps, or torch would cast an offloaded master on the CPU.
-        yield master[box.slices(whole)].to(live.device).to(live.dtype).contiguous(), live
-
-
-def _same_on_host(cast: torch.Tensor, live: torch.Tensor) -> bool:
-    # Comparing bits treats NaN as itself, and NumPy does it several times faster than torch on a CPU.
-    word = np.uint8 if live.nbytes % 8 else np.uint64
-    return np.array_equal(np.frombuffer(as_bytes(cast), word), np.frombuffer(as_bytes(live), word))
+        yield piece.to(live.device).to(live.dtype).contiguous(), live.contiguous()

@@ -77,6 +77,8 @@ def _first_of_each_kind(
         common = replace(mine, scalars=_pooled(mine.scalars), opaque_values={})
         values = small_state.encode(vars(common), "optimizer")
     parts, all_alike = _first_with_each(comm, names, values)
+    if all_alike and mine is not None:
+        return [(OptimizerInfo(**small_state.copied(vars(common))), moments)], True
     return [(OptimizerInfo(**_decoded(data)), theirs[-1]) for theirs, data in parts if data], all_alike
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import CheckpointError, StorageError
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from unified_ckpt.exporters.outputs import Output, Wanted, stored_slabs, windows
 from unified_ckpt.format import finiteness
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
@@ -22,11 +23,12 @@ from unified_ckpt.format.tensor_table import TensorTable
 from unified_ckpt.format.views import FolderViews
 from unified_ckpt.fragment import Key
 from unified_ckpt.planning.save_plan import SavePlan
-from unified_ckpt.saving import claims, deletion, divergence
+from unified_ckpt.saving import claims, deletion, divergence, shared_files
 from unified_ckpt.saving.gather import Stream, gathered, live_slabs
 from unified_ckpt.saving.peer_copies import PeerCopies
+from unified_ckpt.saving.shared_files import SharedFiles
 from unified_ckpt.source import Adapter
-from unified_ckpt.storage import Sink, Store
+from unified_ckpt.storage import Sink, Store, Unpublished
 
 
 @dataclass
@@ -52,16 +54,22 @@ class PlannedModel:
     plan: SavePlan
     # The lossy encoding of each tensor that has one.
     encodings: dict[Key, str]
-    # On rank 0, the files with fixed names that are made from this model.
+    # On rank 0, the files with fixed names that are made from this model, but for its weight files.
     outputs: list[Output]
+    # Those, on any rank. They are listed at the first call, which may be in the background.
+    weight_files: Callable[[], list[Output]]
     # Whether those are gathered from the job, or read back from what was written.
     live: bool
     # On rank 0, the files that are in the folder already, and that the manifest lists with the outputs.
     adopted: Mapping[str, DerivedFile]
 
+    def all_outputs(self) -> list[Output]:
+        """For rank 0."""
+        return [*self.weight_files(), *self.outputs]
+
     def names(self) -> list[str]:
         """On rank 0, those of all its files with fixed names."""
-        return [*self.adopted, *(output.name for output in self.outputs)]
+        return [*self.adopted, *(output.name for output in self.all_outputs())]
 
     def table(self) -> TensorTable:
         plan = self.plan
@@ -73,7 +81,7 @@ PlannedModels = Mapping[str | None, PlannedModel]
 # Runs once the manifest is published, on the ranks that published it, each with whether it leads its disk.
 AfterCommit = Callable[[RankGroup, bool], None]
 # What rank 0 answers once all ranks have written their files.
-Outcome = Literal["committed", "failed", "separate disks"]
+Outcome = Literal["committed", "failed", "separate disks", "write your share"]
 
 
 def commit(
@@ -100,8 +108,11 @@ class _Commit:
         self._findings: dict[str, str] = {}
         # The files with fixed names. Those that are not published when `_staged` ends are dropped.
         self._staged = ExitStack()
-        self._copies: list[Sink] = []
+        self._copies: list[Unpublished] = []
         self._derived: dict[str, DerivedFile] = {}
+        # On rank 0: whether many ranks are to write the main model's weight files, and those files once begun.
+        self._shares = False
+        self._shared: SharedFiles | None = None
         # Whether this rank has told rank 0 of its file, and whether a manifest may be in place.
         self._has_reported = self._may_be_published = False
         # What stopped rank 0 while the others waited for its answer.
@@ -127,17 +138,26 @@ class _Commit:
         if self._has_note:
             claims.announce(data, comm.rank, len(self._destination.view_leaders))
         # Also a barrier: the notes come before any data.
-        gathers = comm.broadcast(any(output.wanted for model in self._live().values() for output in model.outputs))
+        gathers = comm.reduce(socket.gethostname(), self._choose_writers)
         check = divergence.DivergenceCheck({part: model.plan for part, model in self._models.items()})
         file = write_rank_file(data, rank_file(comm.rank), check.watching(entries))
         if gathers:
             self._stage_copies(comm, self._live())
         if data.size(name := rank_file(comm.rank)) != file.size:
             raise StorageError(f"{data.path(name)} vanished during the save. Is another job using this folder?")
-        outcome, self._files = self._leave_to_first_rank((dict(file), check.report()), self._with_rank_files)
-        if outcome == "separate disks":
-            disk_leader = _is_disk_leader(comm.rank, data)
-            self._publish(comm, disk_leader, [comm.rank] if self._has_note else [])
+        outcome, answer = self._leave_to_first_rank((dict(file), check.report()), self._with_rank_files)
+        if outcome == "write your share":
+            self._files, orders = answer
+            self._leave_to_first_rank(self._write_share(orders), self._with_shares)
+        elif outcome == "separate disks":
+            self._files = answer
+            self._publish(comm, _is_disk_leader(comm.rank, data), [comm.rank] if self._has_note else [])
+
+    def _choose_writers(self, machines: list[str]) -> bool:
+        """On rank 0. Returns whether it gathers tensors from the job."""
+        main = self._models[None]
+        self._shares = shared_files.is_worth_sharing(main.weight_files(), len(machines), len(set(machines)), main.live)
+        return not self._shares and any(out.wanted for model in self._live().values() for out in model.all_outputs())
 
     def _live(self) -> PlannedModels:
         return {part: model for part, model in self._models.items() if model.live}
@@ -166,8 +186,35 @@ class _Commit:
         found = divergence.merged(self._models, [report for _, report in posts])
         divergence.warn_of(found)
         self._findings = finiteness.facts(found)
-        if self._destination.peer_copies or not self._is_one_disk():
+        if not self._is_one_disk():
             return "separate disks", files
+        if not self._shares:
+            return self._publish_alone()
+        self._shared = SharedFiles(self._folder, self._models[None].weight_files(), self._comm.size, self._staged)
+        return "write your share", (files, self._shared.orders())
+
+    def _write_share(self, orders: Any) -> list[Any] | None:
+        """None if this rank cannot read the others' files, as on a mount that has yet to show them."""
+        rank = self._comm.rank
+        if not shared_files.has_share(orders, rank):
+            return []
+        try:
+            source = self._written(RankGroup(alone=True))
+            return shared_files.write_share(self._folder, source, self._models[None].weight_files(), orders, rank)
+        except CorruptCheckpointError:
+            return None
+
+    def _with_shares(self, reports: list[Any]) -> tuple[Outcome, Any]:
+        assert self._shared is not None
+        if None in reports:
+            # Rank 0 writes them instead. If a file is really damaged, it meets that too.
+            self._shared.abort()
+        else:
+            self._derived |= self._shared.finish(reports)
+            self._copies += self._shared.files.values()
+        return self._publish_alone()
+
+    def _publish_alone(self) -> tuple[Outcome, Any]:
         self._publish(RankGroup(alone=True), True, self._destination.view_leaders)
         return "committed", None
 
@@ -185,7 +232,8 @@ class _Commit:
         folder, data, save_id = self._folder, self._data, self._destination.save_id
         self._stage_copies(comm, self._models)
         if peer_copies := self._destination.peer_copies:
-            outputs = [output for model in self._models.values() for output in model.outputs]
+            models = self._models.values() if comm.rank == 0 else ()
+            outputs = [output for model in models for output in model.all_outputs()]
             sizes = [file["size"] for file in self._files]
             self._copies += peer_copies.make(comm, data, sizes, outputs, self._staged)
         encoded = self._manifest(self._derived).encode() if comm.rank == 0 else b""
@@ -211,20 +259,20 @@ class _Commit:
 
     def _stage_copies(self, comm: RankGroup, models: PlannedModels) -> None:
         """Write, unpublished, those of the models' files with fixed names that are not written yet."""
-
-        @cache
-        def written() -> UnifiedSource:
-            return UnifiedSource(self._folder, self._manifest({}), FolderViews(comm, self._folder))
-
+        written = cache(partial(self._written, comm))
         for part, model in models.items():
             stream: Stream = partial(_read_back, comm, written, part, model.plan)
             if model.live and comm.size == self._comm.size:
                 comm.bind(model.adapter.device, model.adapter.process_groups())
                 stream = partial(live_slabs, comm, model.plan)
-            outputs = [output for output in model.outputs if output.name not in self._derived]
+            outputs = model.all_outputs() if comm.rank == 0 else []
+            outputs = [output for output in outputs if output.name not in self._derived]
             sinks, files = self._staged.enter_context(gathered(comm, stream, self._folder, outputs))
             self._copies += sinks
             self._derived |= files
+
+    def _written(self, comm: RankGroup) -> UnifiedSource:
+        return UnifiedSource(self._folder, self._manifest({}), FolderViews(comm, self._folder))
 
     def _manifest(self, derived: Mapping[str, DerivedFile]) -> Manifest:
         destination, models = self._destination, self._models

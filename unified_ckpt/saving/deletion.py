@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, log
 from unified_ckpt.format.added_state import ADDED_FILE
@@ -15,7 +15,7 @@ from unified_ckpt.format.manifest import (
     MOST_BYTES,
     RANK_FILE,
     DerivedFile,
-    FileName,
+    DerivedFiles,
     Summary,
     data_folder,
     save_ids,
@@ -26,7 +26,6 @@ from unified_ckpt.storage import LocalStore, Store
 
 # In a save's data folder while it commits: the files with fixed names that a kill could leave in no manifest.
 _COPIES = "copies.json"
-_Copies = TypeAdapter(dict[FileName, DerivedFile])
 
 
 @contextmanager
@@ -45,7 +44,7 @@ def note_copies(folder: Store, save_id: str, derived: Mapping[str, DerivedFile])
         if replaced := Summary.read(folder):
             copies = replaced.derived | copies
     if copies:
-        folder.child(data_folder(save_id)).write(_COPIES, _Copies.dump_json(copies))
+        folder.child(data_folder(save_id)).write(_COPIES, DerivedFiles.dump_json(copies, exclude_none=True))
 
 
 def remove_stale_copies(folder: Store, save_id: str) -> None:
@@ -57,7 +56,7 @@ def remove_stale_copies(folder: Store, save_id: str) -> None:
     committed = Summary.read(folder)
     live = committed.derived if committed else {}
     with suppress(ValidationError):
-        copies = _Copies.validate_json(noted).items()
+        copies = DerivedFiles.validate_json(noted).items()
         stale = [name for name, file in copies if live.get(name) != file and not derived_fault(folder, name, file)]
         _remove_derived(folder, stale)
     data.remove(_COPIES)

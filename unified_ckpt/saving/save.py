@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class Contents:
     step: int | None = None
     # Files with fixed names. Called on rank 0 only.
     derive: Callable[[Catalog], list[Output]] = lambda catalog: []
+    # The main model's weight files, which many ranks may write. Called on any rank, and perhaps in the background.
+    weight_files: Callable[[Catalog], list[Output]] = lambda catalog: []
     # On rank 0, the files that the model's owner has just written into the folder.
     adopted: Mapping[str, DerivedFile] = field(default_factory=dict)
 
@@ -137,7 +139,8 @@ def _plan_model(comm: RankGroup, part: str | None, contents: Contents, options: 
             comm.warn(omissions.warning(name, omitted))
     # The optimizer file holds what a resume would get, whether or not the save blocks.
     live = not options.async_save and not (encodings and options.gather_optimizer)
-    return PlannedModel(adapter, save_plan, encodings, outputs, live, contents.adopted)
+    weight_files = cache(partial(contents.weight_files, save_plan.catalog))
+    return PlannedModel(adapter, save_plan, encodings, outputs, weight_files, live, contents.adopted)
 
 
 def _agree(comm: RankGroup, capture: Capture, options: Options) -> tuple[SavePlan, dict[Key, str]]:

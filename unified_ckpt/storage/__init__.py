@@ -4,11 +4,21 @@ import os
 import re
 
 from unified_ckpt.errors import OptionError
-from unified_ckpt.storage.base import Sink, Store, check_name
+from unified_ckpt.storage.base import SharedFile, Sink, Store, Unpublished, check_name
 from unified_ckpt.storage.local import LocalStore
 from unified_ckpt.storage.remote import open_remote
 
-__all__ = ["LocalStore", "Location", "Sink", "Store", "check_name", "open_store", "split_file"]
+__all__ = [
+    "LocalStore",
+    "Location",
+    "SharedFile",
+    "Sink",
+    "Store",
+    "Unpublished",
+    "check_name",
+    "open_store",
+    "split_file",
+]
 
 Location = str | os.PathLike[str]
 

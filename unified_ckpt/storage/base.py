@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import xxhash
 
@@ -38,8 +39,20 @@ def is_unpublished(entry: str, name: str | None = None) -> bool:
     return ours and (name is None or entry[:9] == unpublished_name(name)[:9])
 
 
-class Sink(ABC):
-    """A file being written. Its name shows nothing new until `publish`."""
+class Unpublished(ABC):
+    """A file on its way. Its name shows nothing new until `publish`."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Put the finished file under its name, atomically and durably."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Drop the file unless it is published. Never raises."""
+
+
+class Sink(Unpublished):
+    """A file that this process writes."""
 
     @abstractmethod
     def write(self, data: Bytes) -> None:
@@ -49,13 +62,16 @@ class Sink(ABC):
     def finish(self) -> None:
         """Send or sync the bytes, so that `publish` has little left to do."""
 
-    @abstractmethod
-    def publish(self) -> None:
-        """Put the finished file under its name, atomically and durably."""
+
+class SharedFile(Unpublished):
+    """A file that other processes write with `Store.write_range`, and that this one publishes."""
+
+    # What the writers need in order to find it.
+    token: str
 
     @abstractmethod
-    def abort(self) -> None:
-        """Drop the file unless it is published. Never raises."""
+    def finish(self, receipts: Sequence[Any]) -> None:
+        """Take what `write_range` returned for each range, in the file's order."""
 
 
 class Store(ABC):
@@ -103,6 +119,18 @@ class Store(ABC):
     @abstractmethod
     def create(self, name: str, most_bytes: int) -> Sink:
         """Begin a file of up to `most_bytes`, and the folders above it."""
+
+    @abstractmethod
+    def range_unit(self, size: int) -> int | None:
+        """A file of this size may be cut among writers at multiples of this. None if it must have one writer."""
+
+    @abstractmethod
+    def share(self, name: str, size: int) -> SharedFile:
+        """Begin a file of just `size` bytes, in a folder that exists."""
+
+    @abstractmethod
+    def write_range(self, name: str, size: int, token: str, start: int, chunks: Iterable[Bytes]) -> Any:
+        """Durably write bytes of a shared file, from `start` on. Returns plain data for its `finish`."""
 
     @abstractmethod
     def remove(self, name: str) -> None:

@@ -9,17 +9,26 @@ import mmap
 import os
 import socket
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
-from unified_ckpt.storage.base import Bytes, Sink, StoragePermissionError, Store, is_unpublished, unpublished_name
+from unified_ckpt.storage.base import (
+    Bytes,
+    SharedFile,
+    Sink,
+    StoragePermissionError,
+    Store,
+    is_unpublished,
+    unpublished_name,
+)
 
 _BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
@@ -243,6 +252,21 @@ class LocalStore(Store):
     def create(self, name: str, most_bytes: int) -> Sink:
         return _LocalSink(self.path(name), most_bytes)
 
+    def range_unit(self, size: int) -> int | None:
+        return _BUFFER_BYTES if _file_system(self.location) in _RANDOM_WRITE_FILE_SYSTEMS else None
+
+    def share(self, name: str, size: int) -> SharedFile:
+        return _LocalSharedFile(self, name, size)
+
+    def write_range(self, name: str, size: int, token: str, start: int, chunks: Iterable[Bytes]) -> None:
+        sink = _LocalSink(self.path(name), size, shared_as=token, start=start)
+        with ExitStack() as on_failure:
+            on_failure.callback(sink.abort)
+            for chunk in chunks:
+                sink.write(chunk)
+            sink.finish()
+            on_failure.pop_all()
+
     def remove(self, name: str) -> None:
         path = self.path(name)
         with explained("delete", path), suppress(FileNotFoundError):
@@ -272,25 +296,46 @@ class LocalStore(Store):
         return _file_system(self.location) == "tmpfs"
 
 
+class _LocalSharedFile(SharedFile):
+    """Its first writer makes it. A mounted bucket would not let them open a file that exists."""
+
+    def __init__(self, store: LocalStore, name: str, size: int) -> None:
+        self._store, self._name, self._size, self.token = store, name, size, unpublished_name(name)
+
+    def finish(self, receipts: Sequence[Any]) -> None:
+        if self._store.size(self.token) != self._size:
+            raise StorageError(f"Cannot write {self._store.path(self._name)}: not all of its ranges have arrived.")
+
+    def publish(self) -> None:
+        if not self._store.move(self.token, self._name):
+            raise StorageError(f"{self._store.path(self._name)} vanished during the save.")
+
+    def abort(self) -> None:
+        with suppress(CheckpointError):
+            self._store.remove(self.token)
+
+
 class _LocalSink(Sink):
     """Copies into a few aligned buffers, which threads write while the next one fills.
 
     On a file system that is not known to take writes in any order, one thread writes them in turn.
     """
 
-    def __init__(self, path: str, most_bytes: int) -> None:
+    def __init__(self, path: str, most_bytes: int, shared_as: str = "", start: int = 0) -> None:
         self._path = path
-        self._temporary = os.path.join(os.path.dirname(path), unpublished_name(os.path.basename(path)))
+        self._temporary = os.path.join(os.path.dirname(path), shared_as or unpublished_name(os.path.basename(path)))
         self._capacity = min(_BUFFER_BYTES, most_bytes + _SECTOR - most_bytes % _SECTOR)
         self._buffer = self._new_buffer()
-        self._held = self._written = 0
+        self._held, self._written = 0, start
         self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
         with explained("write", path):
             _make_folders(os.path.dirname(path))
             any_order = (
                 most_bytes >= _BUFFER_BYTES and _file_system(os.path.dirname(path)) in _RANDOM_WRITE_FILE_SYSTEMS
             )
-            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._descriptor = os.open(
+                self._temporary, os.O_WRONLY | os.O_CREAT | (0 if shared_as else os.O_EXCL), 0o666
+            )
         self._open = True
         self._pool = ThreadPoolExecutor(_WRITES_IN_FLIGHT if any_order else 1, "unified_ckpt-write")
         # The kernel cuts a direct write to FUSE into requests that may overtake each other.

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, OptionError, StorageError
 from unified_ckpt.storage.base import (
     Bytes,
+    SharedFile,
     Sink,
     StoragePermissionError,
     Store,
+    Unpublished,
     check_name,
     is_unpublished,
     unpublished_name,
@@ -102,6 +105,18 @@ class RemoteStore(Store):
         folder, _, name = name.rpartition("/")
         return _Upload(self.child(folder) if folder else self, name, most_bytes)
 
+    def range_unit(self, size: int) -> int:
+        return _part_bytes(size)
+
+    def share(self, name: str, size: int) -> SharedFile:
+        return _SharedUpload(self, name)
+
+    def write_range(self, name: str, size: int, token: str, start: int, chunks: Iterable[Bytes]) -> Any:
+        with closing(_Parts(self, name, size, lambda: token, start)) as parts:
+            for chunk in chunks:
+                parts.write(chunk)
+            return parts.flush()
+
     def remove(self, name: str) -> None:
         with self.explained("delete", name):
             self.service.delete(self.key(name))
@@ -135,64 +150,118 @@ class RemoteStore(Store):
             raise kind(f"Cannot {doing} {self.path(name)}: {cause}.{advice}") from None
 
 
-class _Upload(Sink):
-    """A file of less than a part is one request. A larger one goes up in parts, several at a time.
+def _part_bytes(size: int) -> int:
+    return max(PART_BYTES, -(-size // _MOST_PARTS))
 
-    No listing shows an unfinished upload, so a small object notes it for `tidy`, in case this process dies.
+
+class _Parts:
+    """Bytes of one upload, sent in parts, several at a time.
+
+    Args:
+        store, name, size: The file, and the most bytes that it will have in all.
+        upload: Gives the upload's id. It is not called before there is a part to send.
+        start: Where in the file these bytes begin.
     """
 
-    def __init__(self, store: RemoteStore, name: str, most_bytes: int) -> None:
-        self._store, self._service, self._name, self._key = store, store.service, name, store.key(name)
-        self._note = store.key(unpublished_name(name))
-        self._part_bytes = max(PART_BYTES, -(-most_bytes // _MOST_PARTS))
-        self._buffer = bytearray()
-        self._upload: str | None = None
-        self._parts: list[Any] = []
+    def __init__(self, store: RemoteStore, name: str, size: int, upload: Callable[[], str], start: int = 0) -> None:
+        self._store, self._name, self._upload = store, name, upload
+        self._part_bytes = _part_bytes(size)
+        self._numbers = itertools.count(start // self._part_bytes + 1)
+        # What has not yet filled a part.
+        self.held = bytearray()
         self._pending: deque[Future[Any]] = deque()
+        self._receipts: list[Any] = []
         self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "unified_ckpt-upload")
 
     def write(self, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
-            room = self._part_bytes - len(self._buffer)
-            self._buffer += rest[:room]
+            room = self._part_bytes - len(self.held)
+            self.held += rest[:room]
             rest = rest[room:]
-            if len(self._buffer) == self._part_bytes:
+            if len(self.held) == self._part_bytes:
                 self._send(leaving=_PARTS_IN_FLIGHT - 1)
 
-    def finish(self) -> None:
-        if self._upload is not None:
-            self._send(leaving=0)
+    def flush(self) -> list[Any]:
+        """Send the rest, and return what the service answered for each part."""
+        self._send(leaving=0)
+        return self._receipts
+
+    def close(self) -> None:
+        # Waits, because a part that lands after an abort would be kept and billed.
+        self._pool.shutdown(cancel_futures=True)
+        self.held = bytearray()
+
+    def _send(self, leaving: int) -> None:
+        with self._store.explained("write", self._name):
+            if self.held:
+                part = (self._store.key(self._name), self._upload(), next(self._numbers), bytes(self.held))
+                self._pending.append(self._pool.submit(self._store.service.put_part, *part))
+                self.held.clear()
+            while len(self._pending) > leaving:
+                self._receipts.append(self._pending.popleft().result())
+
+
+class _Multipart(Unpublished):
+    """No listing shows an unfinished upload, so a small object notes it for `tidy`, in case this process dies."""
+
+    def __init__(self, store: RemoteStore, name: str) -> None:
+        self._store, self._service, self._name, self._key = store, store.service, name, store.key(name)
+        self._note = store.key(unpublished_name(name))
+        self._upload: str | None = None
+        self._receipts: list[Any] = []
+
+    def _begun(self) -> str:
+        if self._upload is None:
+            self._upload = self._service.begin(self._key, self._note)
+            self._service.put(self._note, f"{self._name}\n{self._upload}".encode())
+        return self._upload
 
     def publish(self) -> None:
         with self._store.explained("write", self._name):
-            if self._upload is None:
-                self._service.put(self._key, bytes(self._buffer))
-                return
-            self._service.complete(self._key, self._upload, self._note, self._parts)
+            self._service.complete(self._key, self._begun(), self._note, self._receipts)
         self._upload = None
         with suppress(Exception):
             self._service.delete(self._note)
 
     def abort(self) -> None:
-        # Waits, because a part that lands after the abort would be kept and billed.
-        self._pool.shutdown(cancel_futures=True)
-        self._buffer = bytearray()
         if self._upload is not None:
             upload, self._upload = self._upload, None
             with suppress(Exception):
                 self._service.drop(self._key, upload, self._note)
                 self._service.delete(self._note)
 
-    def _send(self, leaving: int) -> None:
+
+class _Upload(_Multipart, Sink):
+    """A file of less than a part is one request. A larger one goes up in parts."""
+
+    def __init__(self, store: RemoteStore, name: str, most_bytes: int) -> None:
+        super().__init__(store, name)
+        self._parts = _Parts(store, name, most_bytes, self._begun)
+
+    def write(self, data: Bytes) -> None:
+        self._parts.write(data)
+
+    def finish(self) -> None:
+        if self._upload is not None:
+            self._receipts = self._parts.flush()
+
+    def publish(self) -> None:
+        if self._upload is not None:
+            return super().publish()
         with self._store.explained("write", self._name):
-            if self._upload is None:
-                self._upload = self._service.begin(self._key, self._note)
-                self._service.put(self._note, f"{self._name}\n{self._upload}".encode())
-            if self._buffer:
-                number = len(self._parts) + len(self._pending) + 1
-                part = (self._key, self._upload, number, bytes(self._buffer))
-                self._pending.append(self._pool.submit(self._service.put_part, *part))
-                self._buffer.clear()
-            while len(self._pending) > leaving:
-                self._parts.append(self._pending.popleft().result())
+            self._service.put(self._key, bytes(self._parts.held))
+
+    def abort(self) -> None:
+        self._parts.close()
+        super().abort()
+
+
+class _SharedUpload(_Multipart, SharedFile):
+    def __init__(self, store: RemoteStore, name: str) -> None:
+        super().__init__(store, name)
+        with store.explained("write", name):
+            self.token = self._begun()
+
+    def finish(self, receipts: Sequence[Any]) -> None:
+        self._receipts = [part for parts in receipts for part in parts]

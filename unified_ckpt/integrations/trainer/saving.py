@@ -80,26 +80,27 @@ def save_checkpoint(session: Session, trial: Any) -> None:
     with saving_operation(comm, f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
         settle()
         root, watch = run_folder(session, trial), adopted.Watch(local) if comm.rank == 0 else None
+        best_step = comm.defer(trainer.state.best_global_step, lambda steps: steps[0])
         _call_the_savers(session, local, None if by_owner else staging)
-        _note_best(session, root, name)
+        _note_best(session, root, name, best_step())
         job, state = session.job(), _exported_state(trainer)
         theirs = watch.written() if watch and (by_owner or not options.remote_dir) else []
 
         def derive(catalog: Catalog) -> list[Output]:
             outputs = [*model_files.description_outputs(staging), Output.of_bytes(TRAINER_STATE, state.encode())]
-            if options.save_model_weights and not by_owner:
-                outputs = model_folder.model_outputs(unwrap(job.module), catalog) + outputs
             if not args.save_only_model:
                 outputs += [guard for guard in guard_outputs() if guard.name not in theirs]
             uploads = map(watch.output, theirs) if watch and options.remote_dir else ()
             return list({output.name: output for output in (*uploads, *outputs)}.values())
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
-        record = comm.broadcast({"state": state, **session.record()})
-        states = {sections.TRAINER: record, **session.data_sections()}
+        record = {sections.TRAINER: {"state": state, **session.record()}}
+        states = {**(record if comm.rank == 0 else {}), **session.data_sections()}
         main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
         if watch and not options.remote_dir:
             main.adopted = watch.digests(theirs)
+        if options.save_model_weights and not by_owner:
+            _add_weight_files(main, unwrap(job.module))
         parts = contents_of(comm, session.parts(), optimizer=not args.save_only_model)
         best = os.path.basename(trainer.state.best_model_checkpoint or name)
         manager = folders.run_manager(comm, root, args.save_total_limit, spared=[best])
@@ -131,6 +132,15 @@ def _list_changes(watch: adopted.Watch, remote: Store | None) -> None:
         remote.remove(name)
     # Retention does not reach the local folder, and all of it has been uploaded.
     shutil.rmtree(watch.folder)
+
+
+def _add_weight_files(contents: Contents, model: Any) -> None:
+    listing, others = partial(model_folder.model_outputs, model), contents.derive
+    if model_folder.has_adapters(model):
+        # PEFT may compute an entry from the live model, which cannot wait for the background.
+        contents.derive = lambda catalog: listing(catalog) + others(catalog)
+    else:
+        contents.weight_files = listing
 
 
 def load_best(session: Session) -> bool:
@@ -188,10 +198,9 @@ def _call_the_savers(session: Session, folder: str, staging: str | None) -> None
         session.save_model = None
 
 
-def _note_best(session: Session, root: Store, saving: str) -> None:
+def _note_best(session: Session, root: Store, saving: str, step: int | None) -> None:
     state = session.trainer.state
-    step = session.comm.broadcast(state.best_global_step)
-    best = folder_names.trainer_folder(step)
+    best = folder_names.trainer_folder(step or 0)
     if step and (best == saving or _exists(session, root.path(best))):
         state.best_model_checkpoint = root.path(best)
 
