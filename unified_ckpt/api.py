@@ -26,6 +26,7 @@ from unified_ckpt.integrations.common import (
     with_options,
 )
 from unified_ckpt.integrations.parts import Parts, contents_of
+from unified_ckpt.manager.places import Locations
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.manager.search import open_source
 from unified_ckpt.options import DEFAULT_TIMEOUT, Options, parse_switch
@@ -87,7 +88,7 @@ def save(
 
 
 def load(
-    path: Location,
+    path: Locations,
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
@@ -102,6 +103,7 @@ def load(
 
     Args:
         path: A checkpoint's folder or URL. Given the folder above, the newest whole checkpoint in it is taken.
+            Given a list of folders, the newest that is whole in any of them is.
         model: The model, already wrapped as it will train.
         optimizer: Leave it out to load weights alone.
         scheduler: The learning-rate scheduler.

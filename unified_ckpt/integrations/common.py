@@ -21,6 +21,7 @@ from unified_ckpt.integrations.parts import Parts, load_all
 from unified_ckpt.loading.load import Loaded
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.places import Locations, resumer_of
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import VARIABLE, Options
 from unified_ckpt.planning.replicas import refuse_far
@@ -108,13 +109,13 @@ def resume(
     comm: RankGroup,
     make_job: Callable[[], Job],
     parts: Parts | None,
-    location: Location,
+    location: Locations,
     tag: str | None,
     request: Request,
     has_optimizer: bool = True,
 ) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
-    return CheckpointManager(comm, open_store(location)).resume(
+    return resumer_of(comm, location).resume(
         tag,
         lambda source: load_all(comm, make_job(), parts, source, request)[None],
         continues=request.progress,

@@ -33,6 +33,7 @@ from unified_ckpt.integrations.parts import Parts, contents_of, load_all
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.places import Locations
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import CONFIG, FLAG, Options, from_deepspeed_config, parse_switch
 from unified_ckpt.saving.background import Saved
@@ -131,7 +132,7 @@ def _save(
 
 def load_unified(
     engine: Any,
-    load_dir: Location = "checkpoints",
+    load_dir: Locations = "checkpoints",
     tag: object = None,
     load_optimizer_states: bool = True,
     load_lr_scheduler_states: bool = True,
@@ -145,7 +146,8 @@ def load_unified(
     """Load a checkpoint into the engine, whatever layout saved it. All ranks call.
 
     Args:
-        load_dir: The run's folder or URL, or that of one checkpoint.
+        load_dir: The run's folder or URL, or that of one checkpoint. Given a list of them, the newest save that is
+            whole in any is loaded.
         tag: The checkpoint's name. With None the latest is taken or, if that is damaged, the one before.
         load_optimizer_states: If false, the optimizer and the random generators stay as they are.
         load_lr_scheduler_states: If false, the schedule stays as it is.

@@ -104,6 +104,11 @@ class Save:
         """Whether the other is an earlier save of this run, or one that it chose to start afresh beside."""
         return self.comes_after(other) or _covers(self.saw, other)
 
+    def has_left(self, other: Save) -> bool:
+        """Whether this line forked from the other's launch before the other was saved, and never saw it."""
+        forked = other.launch != self.launch and other.launch in self.after
+        return forked and not self.comes_after(other) and not other.comes_after(self)
+
     def has_higher_step(self, other: Save) -> bool:
         return self.step is not None and other.step is not None and self.step > other.step
 
@@ -147,6 +152,10 @@ class Line:
         self.after = _joined(self.after, save.after, _horizon([save]))
         self.saw = _joined(self.saw, save.saw)
         self.resumed, self.resumed_here, self.looked = save, True, False
+
+    def learn_from(self, others: Collection[Line]) -> None:
+        self.after = _joined(self.after, *(other.after for other in others))
+        self.saw = _joined(self.saw, *(other.saw for other in others))
 
     def take_stock(self, visible: Collection[Save], data_ids: Iterable[str]) -> None:
         """Decide which of the saves in sight the run leaves behind. It never gets a say over any others."""

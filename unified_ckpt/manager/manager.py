@@ -82,8 +82,20 @@ class CheckpointManager:
             self.note_nothing_found(tag)
             raise
         if continues and (has_optimizer or used[-1].optimizer is None):
-            _note_resume(used[-1], self.locator.search(tag))
+            self.note_resume(used[-1], self.locator.search(tag))
         return result
+
+    def note_resume(self, source: Source, search: Search) -> Save:
+        """The run goes on from `source`, which the search has taken."""
+        assert search.taken is not None
+        folder = search.taken.store
+        name = folder.parent()[1]
+        save = Save.of(name, source.manifest) if isinstance(source, UnifiedSource) else Save.by_name(name)
+        registry.note_resume(folder, save)
+        # A save that turns up after this search was not passed over by it, so the run does not leave it behind.
+        if search.ranking and search.taken.name == name:
+            registry.take_stock(search.ranking.survey)
+        return save
 
     def note_stock_resume(self) -> None:
         """Another program's loader has resumed from the folder or, where saves are numbered, from the newest in it."""
@@ -177,17 +189,6 @@ class CheckpointManager:
 
     def _survey(self, views: FolderViews) -> Survey:
         return Survey(self.comm, self.root, views.is_leader, naming=self.naming)
-
-
-def _note_resume(source: Source, search: Search) -> None:
-    assert search.taken is not None
-    folder = search.taken.store
-    name = folder.parent()[1]
-    save = Save.of(name, source.manifest) if isinstance(source, UnifiedSource) else Save.by_name(name)
-    registry.note_resume(folder, save)
-    # A save that turns up after this search was not passed over by it, so the run does not leave it behind.
-    if search.ranking and search.taken.name == name:
-        registry.take_stock(search.ranking.survey)
 
 
 def _check_equal(calls: list[dict[str, Any]]) -> None:

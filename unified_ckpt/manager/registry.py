@@ -12,7 +12,7 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from unified_ckpt.format.manifest import new_save_id
 from unified_ckpt.manager.descent import Line, Save
@@ -76,6 +76,21 @@ class Registry:
         self.started_afresh = {
             place: naming for place, naming in self.started_afresh.items() if not _is_within(folder, place)
         }
+
+    def note_resume_beside(self, save: Save, surveys: Sequence[Survey]) -> None:
+        """The search that took `save` has also looked into these folders, and the run goes on in all of them."""
+        for survey in surveys:
+            self.line_in(survey.root).resume_from(save)
+            self.take_stock(survey)
+            self.started_afresh.pop(place_of(survey.root), None)
+        self.join_lines([survey.root for survey in surveys])
+
+    def join_lines(self, roots: Sequence[Store]) -> None:
+        """Make the next saves in these folders one run's. Each comes after what the run has left in any of them."""
+        lines = [self.line_in(root) for root in roots]
+        for line in lines:
+            line.run = line.run or lines[0].run or new_save_id(after=self.highest)
+            line.learn_from(lines)
 
     def first_time(self, what: Hashable) -> bool:
         first = what not in self.done_once

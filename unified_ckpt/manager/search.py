@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names
-from unified_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, OptionError, StorageError, some
+from unified_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    OptionError,
+    StorageError,
+    some,
+)
 from unified_ckpt.format.manifest import LATEST, MANIFEST, save_ids
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.importers import importer_for
 from unified_ckpt.manager import leftovers
-from unified_ckpt.manager.descent import newest_first
+from unified_ckpt.manager.descent import Save, newest_first
 from unified_ckpt.manager.marker import marked_save
 from unified_ckpt.manager.naming import TAGS, TRAINER, Naming
 from unified_ckpt.manager.opening import Opener
@@ -79,32 +86,24 @@ class Locator:
             self._searches[tag] = self._search(tag)
         return self._searches[tag]
 
-    def use_first(self, tag: str | None, use: Callable[[Source], T], verify_first: bool = False) -> T:
-        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before.
+    def attempts(self, tag: str | None) -> list[Attempt]:
+        search = self.search(tag)
+        return [Attempt(self, search, number) for number in range(len(search.candidates))]
 
-        With `verify_first`, all data is checked before `use` is called, for as long as there is another to take.
-        """
-        search, errors = self.search(tag), []
-        for number, candidate in enumerate(search.candidates):
-            last = number == len(search.candidates) - 1
-            try:
-                with self.comm.attempt():
-                    source = self._take(search, number)
-                    if verify_first and not last:
-                        source.verify_data() if isinstance(source, UnifiedSource) else source.verify()
-                    return use(source)
-            except CorruptCheckpointError as damage:
-                errors.append(damage)
-                if not last:
-                    self.comm.warn(f"Passing over {candidate.store.location} for the checkpoint before it. {damage}")
-        raise errors[0] if errors else self._not_found(tag)
+    def use_first(self, tag: str | None, use: Callable[[Source], T], verify_first: bool = False) -> T:
+        """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before."""
+        if not (attempts := self.attempts(tag)):
+            raise self._not_found(tag)
+        with _explaining_marker(self.search(tag)):
+            return use_first_of(attempts, use, verify_first)[2]
 
     def newest(self, tag: str | None = None) -> Source:
         """The checkpoint meant. Saves that never finished are passed over, but damaged ones are not."""
         search = self.search(tag)
         for number, candidate in enumerate(search.candidates):
             if not (candidate.may_skip and self._opener.is_unfinished(candidate.store)):
-                return self._take(search, number)
+                with _explaining_marker(search):
+                    return self.take(search, number)
             self.comm.warn(f"Passing over {candidate.store.location}, which has no {MANIFEST}.")
         raise self._not_found(tag)
 
@@ -144,14 +143,27 @@ class Locator:
                 return self._opener.innermost(candidate.store)
         return None
 
-    def _take(self, search: Search, number: int) -> Source:
-        search.taken = candidate = search.candidates[number]
-        try:
-            source = self._opener.open(candidate.store, candidate.named_by)
-        except CorruptCheckpointError as error:
-            if candidate.named_by == search.marker and len(search.candidates) == 1 and search.marker:
-                raise CorruptCheckpointError(f"{error}\n{_never_afresh(search.marker)}") from None
-            raise
+    def why_not_afresh(self, tag: str | None) -> str:
+        """Empty unless a marker shows that a save was committed here."""
+        marker = self.search(tag).marker
+        return _never_afresh(marker) if marker else ""
+
+    def save_of(self, search: Search, candidate: Candidate) -> Save:
+        """Where a candidate stands in its run, as well as that can be told."""
+        if search.ranking:
+            return search.ranking.places[candidate.name]
+        name = candidate.store.parent()[1]
+        with suppress(CorruptCheckpointError):
+            if self._opener.is_ours(candidate.store):
+                return Save.of(name, self._opener.manifest(candidate.store))
+        return Save.by_name(name, max(save_ids(self.entries(candidate.store)), default=""))
+
+    def take(self, search: Search, number: int) -> Source:
+        """Open a candidate, and warn of the newer ones in its folder."""
+        candidate = search.candidates[number]
+        search.taken = None
+        source = self._opener.open(candidate.store, candidate.named_by)
+        search.taken = candidate
         if search.ranking:
             for warning in search.ranking.warnings(candidate.name, [c.name for c in search.candidates[:number]]):
                 self.comm.warn(warning)
@@ -228,6 +240,62 @@ class Locator:
             near = difflib.get_close_matches(name, [other for other in self.entries(parent) if other != name], n=1)
         hint = f" Did you mean {parent.path(near[0])}?" if near else ""
         return CheckpointNotFoundError(f"There is no checkpoint at {store.location}: it is missing or empty.{hint}")
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One of a search's candidates, as a resume tries it."""
+
+    locator: Locator
+    search: Search
+    number: int
+    # Whether the job can do without it. Then any failure to read it passes it over, even if it is the last.
+    optional: bool = False
+    # Why it was passed over.
+    error: CheckpointError | None = None
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.search.candidates[self.number]
+
+    def save(self) -> Save:
+        return self.locator.save_of(self.search, self.candidate)
+
+
+def use_first_of(
+    attempts: Sequence[Attempt], use: Callable[[Source], T], verify_first: bool
+) -> tuple[Attempt, Source, T]:
+    """Call `use` on each in turn, until one is not damaged. If all are, the first one's error is raised.
+
+    With `verify_first`, all data is checked before `use` is called, for as long as there is another to take.
+    """
+    for attempt in attempts:
+        comm, last = attempt.locator.comm, attempt is attempts[-1]
+        try:
+            with comm.attempt():
+                source = attempt.locator.take(attempt.search, attempt.number)
+                if verify_first and (attempt.optional or not last):
+                    source.verify_data() if isinstance(source, UnifiedSource) else source.verify()
+                return attempt, source, use(source)
+        except (CorruptCheckpointError, StorageError) as error:
+            if isinstance(error, StorageError) and not attempt.optional:
+                raise
+            attempt.error = error
+            if not last:
+                comm.warn(f"Passing over {attempt.candidate.store.location} for the checkpoint before it. {error}")
+    assert attempts[0].error is not None
+    raise attempts[0].error
+
+
+@contextmanager
+def _explaining_marker(search: Search) -> Iterator[None]:
+    """For when a run's only save, which its marker names, cannot be opened."""
+    try:
+        yield
+    except CorruptCheckpointError as error:
+        if search.marker and not search.taken and [c.named_by for c in search.candidates] == [search.marker]:
+            raise CorruptCheckpointError(f"{error}\n{_never_afresh(search.marker)}") from None
+        raise
 
 
 def _unfinished(survey: Survey) -> list[str]:
