@@ -63,6 +63,10 @@ def _as_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _all_as_none(value: Any) -> Any:
     return None if _as_word(value) == "all" else value
 
@@ -103,6 +107,9 @@ class Options(BaseModel):
     optimizer_precision: Annotated[Precision, _AnyCase] = "exact"
     # Trainer: resume from the newest whole checkpoint if there is one, and otherwise start.
     auto_resume: Switch = False
+    # Trainer: a fast folder on each node, which is saved to this often, beside the durable saves.
+    local_dir: Annotated[str, BeforeValidator(_as_path_text), Field(min_length=1)] | None = None
+    local_save_steps: Count = 1
     # On a load: refuse a checkpoint that does not fit, or load what fits and warn of the rest.
     strict: Switch = True
     # On a load: restore the optimizer, or leave it new.

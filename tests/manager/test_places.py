@@ -115,6 +115,7 @@ def test_a_bad_list_is_refused(places):
     assert error_of(unified_ckpt.load, places, torch.nn.Linear(2, 2))[0] is OptionError
 
 
+@pytest.mark.slow
 def test_nodes_come_back_in_another_order_and_number_or_not_at_all(tmp_path):
     places = ["memory", tmp_path / "durable"]
 

@@ -35,6 +35,8 @@ NOT_RUN = {
     ("contributing", "tests.soak"): "It takes many minutes. test_soak.py and test_model.py run fewer rounds.",
     ("contributing", "tests.differential"): "It installs packages. test_sample.py runs some of the cases.",
     ("contributing", "test-standin.sh"): "It compiles the stand-in. .ci/run ends with it.",
+    ("fast-recovery", "TCPStore"): "It serves until it is killed. test_elastic.py runs it.",
+    ("fast-recovery", "torchrun"): "It needs several nodes. test_elastic.py runs it on CPUs.",
     ("format", "unified_manifest.json"): "A listing of files.",
     ("performance", "benchmarks.live"): "A benchmark, which takes minutes and gigabytes.",
     ("reshard", "torchrun"): "It needs 8 GPUs and the reader's script. The tutorial does the same on CPUs.",
@@ -363,6 +365,18 @@ def test_disks_and_buckets(example, s3_url, tmp_path):
 def test_peer_copies(example, tmp_path):
     state = on_an_engine(example, swaps={"/dev/shm": tmp_path})
     assert_same_state(opened_state(tmp_path / "run"), state, skip=["live/"])
+
+
+@runs("fast-recovery", "local_dir")
+def test_a_fast_folder(example, tmp_path):
+    run_ranks(1, lambda: bool(example.run({"/dev/shm": tmp_path}, model=models.llama(), **trainer_names(2))))
+    assert unified_ckpt.open("runs/a").step == 2 and os.listdir(tmp_path / "run") == []
+
+
+@runs("fast-recovery", "load_unified")
+def test_several_places(example, tmp_path):
+    on_an_engine(example, swaps={"/dev/shm": tmp_path})
+    assert unified_ckpt.open("run").step == unified_ckpt.open("checkpoints").step == 2
 
 
 @runs("writing-an-importer", "def recognises")

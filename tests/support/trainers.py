@@ -178,7 +178,7 @@ def fit(folder, backend="ddp", *, resume=None, stop=None, make_model=models.llam
     trainer_class, keywords = settings.pop("trainer_class", Trainer), settings.pop("trainer_keywords", {})
     with logged() as warnings:
         # The model comes first, or the arguments would make `from_config` shard it as it is built.
-        model = models.build(make_model, 2 if resume else 1)
+        model = models.build(make_model, settings.pop("seed_of_model", 2 if resume else 1))
         args = arguments(folder, backend, **settings)
         trainer = trainer_class(model=model, args=args, train_dataset=Samples() if data is None else data, **keywords)
         trainer.remove_callback(next(type(c) for c in trainer.callback_handler.callbacks if "Printer" in str(type(c))))

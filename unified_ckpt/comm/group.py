@@ -259,7 +259,10 @@ class RankGroup:
 class BackgroundRankGroup(RankGroup):
     """The same ranks, for a thread that works beside training. It shares no key or process group with it."""
 
-    _STORE_PREFIX = "unified_ckpt/background"
+    def __init__(self, timeout: float, lane: str, *, alone: bool = False) -> None:
+        """Threads that work at the same time need different lanes."""
+        self._STORE_PREFIX = f"unified_ckpt/background/{lane}"
+        super().__init__(timeout, alone=alone)
 
     def device_links(self) -> DeviceLinks:
         return DeviceLinks(self._device, [], {})

@@ -78,6 +78,8 @@ def rank_group_for(options: Options, overrides: Mapping[str, Any]) -> RankGroup:
 def refuse_trainer_options(options: Options) -> None:
     if options.remote_dir is not None:
         raise OptionError("'remote_dir' is an option of Trainer. Here, give the URL as the folder to save in.")
+    if options.local_dir is not None:
+        raise OptionError("'local_dir' is an option of Trainer. Here, save in that folder too, and load from a list.")
 
 
 def check_at_start(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import CheckpointNotFoundError, JobStateError, OptionError, StorageError
+from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, JobStateError, OptionError, StorageError
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.format.views import FolderViews
 from unified_ckpt.manager import leftovers, retention
@@ -27,14 +27,26 @@ from unified_ckpt.manager.survey import Survey
 from unified_ckpt.options import Options
 from unified_ckpt.saving import save as saving
 from unified_ckpt.saving import signals
-from unified_ckpt.saving.background import Saved
+from unified_ckpt.saving.background import DURABLE, MEMORY, OPTIONAL, Saved
+from unified_ckpt.saving.commit import Destination, PlannedModels
 from unified_ckpt.saving.peer_copies import PeerCopies
-from unified_ckpt.saving.save import Models
+from unified_ckpt.saving.save import Models, Writer
 from unified_ckpt.source import Source
-from unified_ckpt.storage import Store
+from unified_ckpt.storage import LocalStore, Store
 
 T = TypeVar("T")
 _AGREED = ("keep_last", "gather_optimizer", "async_save", "peer_copies", "save_master_weights", "optimizer_precision")
+
+
+@dataclass
+class Twin:
+    """A second commit of a background save: from the same snapshot, in another folder, and with no derived files."""
+
+    manager: CheckpointManager
+    options: Options
+    # Raises if it must not begin, and gets the error of one that does not.
+    check: Callable[[], None]
+    failed: Callable[[Exception], None]
 
 
 class CheckpointManager:
@@ -45,9 +57,16 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, comm: RankGroup, root: Store, naming: Naming = TAGS, policy: RetentionPolicy | None = None
+        self,
+        comm: RankGroup,
+        root: Store,
+        naming: Naming = TAGS,
+        policy: RetentionPolicy | None = None,
+        optional: bool = False,
     ) -> None:
+        """With `optional`, the job can do without the folder's background saves. See `saving.background`."""
         self.comm, self.root, self.naming, self.policy = comm, root, naming, policy or RetentionPolicy()
+        self.optional = optional
         self._locator: Locator | None = None
 
     @property
@@ -130,33 +149,69 @@ class CheckpointManager:
             if not line.resumed_here:
                 registry.started_afresh[place_of(self.root)] = self.naming
 
-    def save(self, target: Target, models: Models, options: Options) -> Saved:
+    def save(self, target: Target, models: Models, options: Options, twin: Twin | None = None) -> Saved:
         """Commit all the models as one checkpoint, at once or in the background, and then apply retention."""
         comm = self.comm
         with signals.held_back(), _not_within_a_save(), comm.operation("save"), torch.no_grad():
-            settle()
+            registry.make_way(self._lane(options), self.root)
             self._locator = None
             path = target.folder_in(self.root).location
             call = {"tag": target.tag, "pin": target.pinned, "parts": [name for name in models if name is not None]}
             comm.defer(call | {name: getattr(options, name) for name in _AGREED}, _check_equal)
+            # The folder may be in memory on some nodes only.
+            lane = comm.defer(self._lane(options), lambda lanes: lanes[0] if len(set(lanes)) == 1 else DURABLE)
             for contents in models.values():
                 contents.adapter.check_between_steps()
-            # The working directory may change while a background save runs.
-            root = self.root.anchored() if options.async_save else self.root
-            managed = ManagedSave(comm, root, target, self.naming, self.policy)
+            managed = self._managed(target, options)
             planned = saving.plan(comm, models, options)
-            destination = managed.destination(lambda: [name for model in planned.values() for name in model.names()])
-            if self.policy.keep and target.tag is not None and not destination.pinned:
-                destination.folder = registry.pool.reusing(destination.folder, self.naming.marker(root).folder)
-            if options.peer_copies:
-                destination.peer_copies = PeerCopies(options.peer_copies, registry.pool)
+            destination = self._destination(managed, target, planned, options)
             if not options.async_save:
                 managed.commit(comm, partial(saving.write, comm, destination, planned, registry.pool))
                 return Saved(path)
-            pending = saving.in_background(comm, destination, planned, options, registry.pool, managed.commit)
-            registry.pending = pending
+            registry.make_way(lane())
+            writers = [Writer(destination, planned, managed.commit, lane(), comm.timeout)]
+            writers += twin.manager._as_twin(twin, target, planned) if twin else []
+            pending, *others = saving.in_background(comm, writers, options, registry.pool)
+            registry.track(pending, self.root)
+            for other in others:
+                registry.track(other)
             pending.start()
         return Saved(path, pending)
+
+    def _lane(self, options: Options) -> str:
+        if self.optional:
+            return OPTIONAL
+        in_memory = isinstance(self.root, LocalStore) and self.root.in_memory()
+        return MEMORY if options.peer_copies or in_memory else DURABLE
+
+    def _managed(self, target: Target, options: Options) -> ManagedSave:
+        # The working directory may change while a background save runs.
+        root = self.root.anchored() if options.async_save else self.root
+        return ManagedSave(self.comm, root, target, self.naming, self.policy)
+
+    def _destination(
+        self, managed: ManagedSave, target: Target, planned: PlannedModels, options: Options
+    ) -> Destination:
+        destination = managed.destination(lambda: [name for model in planned.values() for name in model.names()])
+        if self.policy.keep and target.tag is not None and not destination.pinned:
+            spare_folder = self.naming.marker(self.root.anchored()).folder
+            destination.folder = registry.pool.reusing(destination.folder, spare_folder)
+        if options.peer_copies:
+            destination.peer_copies = PeerCopies(options.peer_copies, registry.pool)
+        return destination
+
+    def _as_twin(self, twin: Twin, target: Target, planned: PlannedModels) -> list[Writer]:
+        """Whatever fails here must not fail the other save."""
+        bare = {part: replace(model, outputs=[], adopted={}) for part, model in planned.items()}
+        try:
+            with self.comm.attempt():
+                twin.check()
+                managed = self._managed(target, twin.options)
+                destination = self._destination(managed, target, bare, twin.options)
+        except CheckpointError as error:
+            twin.failed(error)
+            return []
+        return [Writer(destination, bare, managed.commit, self._lane(twin.options), twin.options.timeout)]
 
     def keep_only(self, name: str) -> None:
         """Expire all of the run's saves but this one, if it is there."""

@@ -1,4 +1,4 @@
-"""What this process knows of its own saves: the one that is pending, and its line in each folder.
+"""What this process knows of its own saves: those that are pending, and its line in each folder.
 
 This is the package's only state that belongs to the process. A forked child starts with none of it.
 """
@@ -18,7 +18,7 @@ from unified_ckpt.format.manifest import new_save_id
 from unified_ckpt.manager.descent import Line, Save
 from unified_ckpt.manager.naming import Naming
 from unified_ckpt.manager.survey import Survey
-from unified_ckpt.saving.background import Pending
+from unified_ckpt.saving.background import DURABLE, MEMORY, Pending
 from unified_ckpt.saving.pool import StagingPool
 from unified_ckpt.storage import Store
 
@@ -32,7 +32,8 @@ class Registry:
     def reset(self) -> None:
         # Names this launch of the job in its manifests. Rank 0's counts.
         self.launch = secrets.token_hex(8)
-        self.pending: Pending | None = None
+        # The last background save in each lane, and the place of the run that it belongs to.
+        self._pending: dict[str, tuple[Pending, str]] = {}
         # The threads that are inside a call to save.
         self.saving: set[int] = set()
         # The ids of the saves that the process has begun and not committed, and of those still being written.
@@ -49,6 +50,20 @@ class Registry:
         self.started_afresh: dict[str, Naming] = {}
         self.done_once: set[Hashable] = set()
         self.failed_at_exit = False
+
+    def track(self, pending: Pending, root: Store | None = None) -> None:
+        self._pending[pending.lane] = pending, place_of(root) if root else ""
+
+    def unsettled(self, lane: str) -> Pending | None:
+        """The lane's last save, unless somebody has waited for it."""
+        pending, _ = self._pending.get(lane, (None, ""))
+        return None if pending is None or pending.settled else pending
+
+    def make_way(self, lane: str, root: Store | None = None) -> None:
+        """Wait for the save that is pending in the lane, or in the run's folder. Raises its failure, if nothing has."""
+        for pending, place in list(self._pending.values()):
+            if not pending.settled and (pending.lane == lane or (root and place == place_of(root))):
+                pending.wait()
 
     def line_in(self, root: Store) -> Line:
         return self.lines.setdefault(place_of(root), self.recent.continued_elsewhere())
@@ -112,9 +127,11 @@ def _is_within(folder: Store, place: str) -> bool:
 
 
 def settle() -> None:
-    """Wait for the pending save. Raises its failure, unless a call of `wait` already has."""
-    if registry.pending is not None and not registry.pending.settled:
-        registry.pending.wait()
+    """Wait for the pending saves that the job cannot do without. Raises a failure, unless a `wait` already has."""
+    try:
+        registry.make_way(MEMORY)
+    finally:
+        registry.make_way(DURABLE)
 
 
 def _at_exit() -> None:

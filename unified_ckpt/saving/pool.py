@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from unified_ckpt.comm.pairs import PairLinks
 from unified_ckpt.format.manifest import RANK_FILE
 from unified_ckpt.format.staging import host_buffer
 from unified_ckpt.options import LEAST_ASYNC_MEMORY
+from unified_ckpt.saving.host_memory import host_memory
 from unified_ckpt.storage import LocalStore, Store
 from unified_ckpt.storage.memory import MemoryStore, SpareFiles
 
@@ -89,7 +88,7 @@ class StagingPool:
 
     def affordable_bytes(self, ranks_on_host: int) -> int:
         """This rank's part of half the free memory. What the pool already holds counts as free."""
-        return (_free_host_bytes() // ranks_on_host + len(self._idle) * BUFFER_BYTES) // 2
+        return (host_memory().free // ranks_on_host + len(self._idle) * BUFFER_BYTES) // 2
 
     def _start_afresh(self) -> None:
         # A child can use neither its parent's streams nor its pinned memory, which the driver does not map there.
@@ -97,14 +96,3 @@ class StagingPool:
         # Freeing a connection waits for its threads, which a child does not have.
         self._parents_links += self._links
         self._links = []
-
-
-def _free_host_bytes() -> int:
-    """Within the container's limit, if there is one."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
-        cgroup = Path("/sys/fs/cgroup")
-        counters = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        used = int((cgroup / "memory.current").read_text()) - int(counters.get("inactive_file", 0))
-        free = min(free, int((cgroup / "memory.max").read_text()) - used)
-    return free

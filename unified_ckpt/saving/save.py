@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -29,6 +29,7 @@ from unified_ckpt.planning.save_plan import SavePlan, plan_save
 from unified_ckpt.saving.background import Pending
 from unified_ckpt.saving.commit import AfterCommit, Destination, PlannedModel, PlannedModels, commit
 from unified_ckpt.saving.pool import StagingPool
+from unified_ckpt.saving.shared_snapshot import SharedSnapshot
 from unified_ckpt.saving.snapshot import Snapshot
 from unified_ckpt.saving.unbuffered import Unbuffered
 from unified_ckpt.source import Adapter
@@ -61,6 +62,16 @@ Models = Mapping[str | None, Contents]
 AroundCommit = Callable[[RankGroup, Callable[[AfterCommit], None]], None]
 
 
+class Writer(NamedTuple):
+    """One commit of a background save."""
+
+    destination: Destination
+    models: PlannedModels
+    around: AroundCommit
+    lane: str
+    timeout: float
+
+
 class _Entry(NamedTuple):
     """Something that this rank writes into its file."""
 
@@ -87,15 +98,12 @@ def write(
         commit(comm, destination, models, snapshot.entries, after)
 
 
-def in_background(
-    comm: RankGroup,
-    destination: Destination,
-    models: PlannedModels,
-    options: Options,
-    pool: StagingPool,
-    around: AroundCommit,
-) -> Pending:
-    """Once started, it copies what can change before the next optimizer step, and the rest until that step."""
+def in_background(comm: RankGroup, writers: Sequence[Writer], options: Options, pool: StagingPool) -> list[Pending]:
+    """A thread for each writer, all of which write the same tensors. Starting the first starts them all.
+
+    That copies what can change before the next optimizer step. The rest is copied until that step.
+    """
+    destination, models = writers[0].destination, writers[0].models
     # Also a barrier: no rank starts to write unless all have planned.
     hosts = comm.kinds(socket.gethostname())
     ranks_on_host = hosts.count(hosts[comm.rank])
@@ -106,18 +114,32 @@ def in_background(
         (later if entry.key in steady[part] else now).append((entry.name, entry.data))
     snapshot: Snapshot | Unbuffered
     # A device copies into pinned buffers several times as fast as the host could take the bytes on into a file.
-    if isinstance(destination.folder, MemoryStore) and not any(is_accelerator(t.device) for _, t in now + later):
+    on_host = not any(is_accelerator(tensor.device) for _, tensor in now + later)
+    if writers[1:]:
+        snapshot = SharedSnapshot(now, later, pool)
+    elif isinstance(destination.folder, MemoryStore) and on_host:
         snapshot = Unbuffered(now, later)
     else:
         snapshot = Snapshot(now, later, options.async_memory or pool.affordable_bytes(ranks_on_host), pool)
-    helpers = BackgroundRankGroup(comm.timeout, alone=comm.size == 1)
+    others = [_pending(comm, writer, snapshot, lambda start: start()) for writer in writers[1:]]
+
+    def take(start_first: Callable[[], object]) -> None:
+        snapshot.take(lambda: [start() for start in (start_first, *(other.start for other in others))])
+
+    return [_pending(comm, writers[0], snapshot, take), *others]
+
+
+def _pending(comm: RankGroup, writer: Writer, snapshot: Snapshot | Unbuffered, take: Callable[..., None]) -> Pending:
+    helpers = BackgroundRankGroup(writer.timeout, writer.lane, alone=comm.size == 1)
+    entries = snapshot.own_entries() if isinstance(snapshot, SharedSnapshot) else snapshot.entries
 
     def work() -> None:
         with helpers.operation("a background save"), closing(snapshot), torch.no_grad():
-            around(helpers, partial(commit, helpers, destination, models, snapshot.entries))
+            writer.around(helpers, partial(commit, helpers, writer.destination, writer.models, entries))
 
-    hooks = [hook for model in models.values() for hook in model.adapter.hold_steps(snapshot.wait_until_copied)]
-    return Pending(destination.folder.location, work, snapshot.take, hooks)
+    adapters = [model.adapter for model in writer.models.values()]
+    hooks = [hook for adapter in adapters for hook in adapter.hold_steps(snapshot.wait_until_copied)]
+    return Pending(writer.destination.folder.location, work, take, hooks, writer.lane)
 
 
 def _plan_model(comm: RankGroup, part: str | None, contents: Contents, options: Options) -> PlannedModel:

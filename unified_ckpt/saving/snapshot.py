@@ -190,7 +190,10 @@ class Snapshot:
             if self._stopped:
                 raise interrupted()
             yield from map(as_bytes, buffer.chunks)
-            self._drained.put(buffer.memory)
+            self._reuse(buffer.memory)
+
+    def _reuse(self, memory: torch.Tensor) -> None:
+        self._drained.put(memory)
 
 
 def changed_in_place(name: str) -> JobStateError:

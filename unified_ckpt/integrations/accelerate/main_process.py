@@ -105,8 +105,9 @@ def _add_own_state(call: OpenCall, accelerator: Any, prepare: Callable[[], None]
             call.leave()
 
     if in_background:
-        registry.pending = Pending("this rank's own state", write, lambda start: start(), [])
-        registry.pending.start()
+        pending = Pending("this rank's own state", write, lambda start: start(), [])
+        registry.track(pending)
+        pending.start()
     else:
         write()
 

@@ -14,6 +14,7 @@ from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import TRAINER
+from unified_ckpt.manager.places import Places
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import CONFIG
 from unified_ckpt.source import Source
@@ -35,7 +36,7 @@ def manager_at(comm: RankGroup, location: Location) -> CheckpointManager:
     return run_manager(comm, manager.root) if MANIFEST not in names and TRAINER.folders(names) else manager
 
 
-def find_resume(manager: CheckpointManager, needs_optimizer: bool = True) -> tuple[Source, dict[str, Any]]:
+def find_resume(manager: CheckpointManager | Places, needs_optimizer: bool = True) -> tuple[Source, dict[str, Any]]:
     """A checkpoint and its Trainer state. Given a run's folder, the newest whole one in it."""
     # The position and the batch settings are fixed before the engine is built, and so before the load could find
     # damage. While there is another checkpoint to take, look for it now.

@@ -24,7 +24,7 @@ from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.trainer import folders, requeue, saving
+from unified_ckpt.integrations.trainer import fast_saves, folders, requeue, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
 from unified_ckpt.manager.naming import TRAINER
@@ -116,11 +116,16 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
     if options is None and refused_backend():
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
     session = Session(trainer, options)
+    session.fast = fast_saves.for_session(session)
     with ExitStack() as stack:
         # Each trial of a hyperparameter search starts afresh.
         automatic = session.options.auto_resume and resume_from_checkpoint is None and trainer.hp_search_backend is None
         found = None
-        if automatic or _is_interrupted_save(session, resume_from_checkpoint):
+        if (
+            automatic
+            or _is_interrupted_save(session, resume_from_checkpoint)
+            or _is_last(session, resume_from_checkpoint)
+        ):
             found, resume_from_checkpoint = _find_if_any(session), None
         elif resume_from_checkpoint:
             found = _find(session, resume_from_checkpoint)
@@ -132,6 +137,8 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
             _refuse_backend(trainer)
         stack.callback(running.reset, running.set(session))
         stack.callback(managed.reset, managed.set(True))
+        if session.fast:
+            stack.enter_context(session.fast.during_training())
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
@@ -143,6 +150,14 @@ def _is_interrupted_save(session: Session, resume: Any) -> bool:
     if interrupted:
         session.comm.warn(f"The save of {resume} never finished. The run goes on from its last whole one, if any.")
     return interrupted
+
+
+def _is_last(session: Session, resume: Any) -> bool:
+    """Scripts look up their last checkpoint by themselves, and know nothing of a later one in `local_dir`."""
+    if not (session.fast and session.options.auto_resume and resume and isinstance(resume, str | os.PathLike)):
+        return False
+    with session.comm.operation("the search for a checkpoint"):
+        return requeue.is_last_save(session.fast.folder.durable, resume)
 
 
 def _find_if_any(session: Session) -> tuple[Source, dict[str, Any]] | None:
@@ -170,7 +185,8 @@ def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None
                 return None
             same_backend = (source.format == "deepspeed") == bool(session.trainer.is_deepspeed_enabled)
             return None if same_backend and source.catalog.world_size == comm.size else (source, saved)
-        source, saved = folders.find_resume(manager, needs_optimizer)
+        places = session.fast.places() if session.fast and resume is True else manager
+        source, saved = folders.find_resume(places, needs_optimizer)
         if comm.rank == 0 and isinstance(source, UnifiedSource) and _state_copy_is_edited(source):
             path = source.store.path(TRAINER_STATE)
             comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from unified_ckpt.comm import RankGroup
@@ -24,6 +25,15 @@ def get_last_checkpoint(original: Original, folder: Any) -> str | None:
         return os.path.join(folder, locator.newest_name())
     except CheckpointNotFoundError:
         return None
+
+
+def is_last_save(run: CheckpointManager, path: Any) -> bool:
+    parent, name = open_store(path).parent()
+    if not run.comm.broadcast(parent.identity() == run.root.identity()):
+        return False
+    with suppress(CheckpointNotFoundError):
+        return name == run.locator.newest_name()
+    return False
 
 
 def is_interrupted_save(run: CheckpointManager, path: Any) -> bool:

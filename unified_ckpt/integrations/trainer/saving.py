@@ -21,6 +21,7 @@ from unified_ckpt.errors import UnsupportedError
 from unified_ckpt.exporters import model_folder
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.exporters.stock_guard import guard_outputs
+from unified_ckpt.format.manifest import MANIFEST, save_ids
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
@@ -33,6 +34,9 @@ from unified_ckpt.manager.search import Locator
 from unified_ckpt.saving import adopted
 from unified_ckpt.saving.save import Contents
 from unified_ckpt.storage import Store, open_store
+
+# In the Trainer section: the last step at which a durable save was begun.
+DURABLE_STEP = "durable_step"
 
 
 def run_folder(session: Session, trial: Any = None) -> Store:
@@ -50,6 +54,8 @@ def begin(session: Session) -> None:
     _find_best_again(session)
     if session.saves:
         _check(session)
+    if session.fast:
+        session.fast.begin()
     session.begun = True
 
 
@@ -58,7 +64,7 @@ def _check(session: Session) -> None:
     comm, options = session.comm, session.options
     with comm.operation("the check before training"):
         job = session.job()
-        catalog = check_at_start(comm, job, options, _frozen_base(comm, job), {})
+        catalog = check_at_start(comm, job, options, frozen_base(comm, job), {})
         if comm.rank == 0 and options.save_model_weights and not subclasses.writes_own_model_files(session.trainer):
             model_folder.model_outputs(unwrap(job.module), catalog)
         for part in contents_of(comm, session.parts()).values():
@@ -76,6 +82,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
     local = os.path.join(trainer._get_output_dir(trial=trial), name)
     if trainer.hp_search_backend is None and trial is None:
         trainer.store_flos()
+    twin = session.fast.begin_durable(step) if session.fast else None
     by_owner = options.save_model_weights and subclasses.writes_own_model_files(trainer)
     with saving_operation(comm, f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
         settle()
@@ -94,9 +101,9 @@ def save_checkpoint(session: Session, trial: Any) -> None:
             return list({output.name: output for output in (*uploads, *outputs)}.values())
 
         # The copy among the fragments is the one that a resume reads, so it can never be from another save.
-        record = {sections.TRAINER: {"state": state, **session.record()}}
+        record = {sections.TRAINER: {"state": state, **session.record(), DURABLE_STEP: step}}
         states = {**(record if comm.rank == 0 else {}), **session.data_sections()}
-        main = Contents(job, states, not args.save_only_model, _frozen_base(comm, job), step, derive)
+        main = Contents(job, states, not args.save_only_model, frozen_base(comm, job), step, derive)
         if watch and not options.remote_dir:
             main.adopted = watch.digests(theirs)
         if options.save_model_weights and not by_owner:
@@ -104,7 +111,9 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         parts = contents_of(comm, session.parts(), optimizer=not args.save_only_model)
         best = os.path.basename(trainer.state.best_model_checkpoint or name)
         manager = folders.run_manager(comm, root, args.save_total_limit, spared=[best])
-        manager.save(Target(name), {None: main, **parts}, options)
+        # Beside a fast folder, the copies are for that.
+        chosen = options.model_copy(update={"peer_copies": 0}) if options.local_dir else options
+        manager.save(Target(name), {None: main, **parts}, chosen, twin)
     if options.remote_dir and not by_owner:
         open_store(local).tidy()
         return
@@ -160,7 +169,7 @@ def _find_best_again(session: Session) -> None:
     if session.source and (recorded := json.loads(session.saved["state"]).get("best_model_checkpoint")):
         with session.comm.operation("the search for the best checkpoint"):
             places = run_folder(session, session.trial).path(os.path.basename(recorded)), recorded
-            found = [place for place in places if _exists(session, place)]
+            found = [place for place in places if exists(session, place)]
             session.trainer.state.best_model_checkpoint = found[0] if found else None
             if not found:
                 session.comm.warn(
@@ -201,25 +210,31 @@ def _call_the_savers(session: Session, folder: str, staging: str | None) -> None
 def _note_best(session: Session, root: Store, saving: str, step: int | None) -> None:
     state = session.trainer.state
     best = folder_names.trainer_folder(step or 0)
-    if step and (best == saving or _exists(session, root.path(best))):
+    if step and (best == saving or exists(session, root.path(best))):
         state.best_model_checkpoint = root.path(best)
 
 
-def _exists(session: Session, folder: str) -> bool:
+def exists(session: Session, folder: str) -> bool:
+    """Whether a save into the folder has finished."""
     locator = Locator(session.comm, folder)
-    return bool(locator.entries(locator.root))
+    names = locator.entries(locator.root)
+    return MANIFEST in names or (bool(names) and not save_ids(names))
 
 
 def _exported_state(trainer: Any) -> str:
+    export_callbacks(trainer)
+    return json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
+
+
+def export_callbacks(trainer: Any) -> None:
     exported: dict[str, list[Any]] = {}
     for callback in [*trainer.callback_handler.callbacks, trainer.control]:
         if isinstance(callback, ExportableState):
             exported.setdefault(type(callback).__name__, []).append(callback.state())
     trainer.state.stateful_callbacks |= {name: states if states[1:] else states[0] for name, states in exported.items()}
-    return json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
 
 
-def _frozen_base(comm: RankGroup, job: Job) -> list[str]:
+def frozen_base(comm: RankGroup, job: Job) -> list[str]:
     """A PEFT model's frozen weights, but for those that its adapter files need."""
     model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.trainer_utils import has_length
@@ -25,6 +25,9 @@ from unified_ckpt.integrations.trainer.progress import Progress
 from unified_ckpt.integrations.trainer.resumed_position import ResumedCheckpoint
 from unified_ckpt.options import CONFIG, FLAG, Options
 from unified_ckpt.source import Match, Request, Source, Spelling
+
+if TYPE_CHECKING:
+    from unified_ckpt.integrations.trainer.fast_saves import FastSaves
 
 # The section that holds `Session.epoch_rng`.
 EPOCH_RNG = "rng/epoch"
@@ -71,6 +74,8 @@ class Session:
         self.save_model: Callable[..., None] | None = None
         # What is left to do for the last checkpoint, once the callbacks have had it.
         self.after_callbacks: Callable[[], None] | None = None
+        # Set if the run has a `local_dir`.
+        self.fast: FastSaves | None = None
         # The trial of a hyperparameter search.
         self.trial: Any = None
         # Whether the job is built and loaded, and the patches that last until then.

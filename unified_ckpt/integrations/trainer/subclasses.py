@@ -20,6 +20,10 @@ _UPLOADS_IF: dict[str, tuple[str, Any] | None] = {
     "SwanLabCallback": None,
     "TrackioCallback": None,
 }
+_STATE_METHODS = (
+    *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),
+    *("_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state", "_load_from_checkpoint"),
+)
 
 
 def writes_own_model_files(trainer: Any) -> bool:
@@ -42,6 +46,14 @@ def reader_of_the_folder(trainer: Any) -> str | None:
         return f"{type(trainer).__name__}._load_best_model"
     for callback in filter(_reads_on_save, trainer.callback_handler.callbacks):
         return f"{type(callback).__name__}.on_save"
+    return None
+
+
+def keeper_of_own_state(trainer: Any) -> str | None:
+    """The first method that may write state into a checkpoint's folder for a resume, or read it there."""
+    for method in _STATE_METHODS:
+        if _is_overridden(trainer, method, Trainer):
+            return f"{_definer(trainer, method).__name__}.{method}"
     return None
 
 
