@@ -202,7 +202,7 @@ class CheckpointManager:
 
     def _as_twin(self, twin: Twin, target: Target, planned: PlannedModels) -> list[Writer]:
         """Whatever fails here must not fail the other save."""
-        bare = {part: replace(model, outputs=[], adopted={}) for part, model in planned.items()}
+        bare = {part: replace(model, outputs=[], weight_files=list, adopted={}) for part, model in planned.items()}
         try:
             with self.comm.attempt():
                 twin.check()

@@ -176,6 +176,7 @@ def test_fast_saves_go_on_beside_a_slow_durable_one_and_share_its_snapshot(unbro
         def look():
             seen[len(seen) + 2] = steps_in("out"), steps_in("fast/*"), sum(copied)
             copied.clear()
+            assert not list(Path().glob("fast/*/*/*.safetensors"))
 
         at = {3: look, 4: look, 5: look, 6: lambda: (look(), gate.set())}
         job(at, {"async_save": True}, before=lambda trainer: no_on_save(trainer).add_callback(Script(at, True)))
