@@ -129,7 +129,7 @@ def load(
         resuming = load_optimizer_states and has_optimizer
         request = with_options(Request(optimizer=load_optimizer_states, rng=resuming, strict=strict), chosen)
         make_job = partial(job_for, model, optimizer, scheduler, scaler)
-        loaded = resume(comm, make_job, parts, path, None, request, has_optimizer)
+        loaded = resume(comm, make_job, parts, path, None, request, chosen, has_optimizer)
     return loaded.path, loaded.client_state
 
 

@@ -79,9 +79,16 @@ class Source(ABC):
     def stored_bytes(self, key: Key) -> int:
         return self.catalog.tensors[key].nbytes
 
+    def section(self, name: str) -> Any:
+        """One of the first rank's sections, or None."""
+        return self.states().get(name)
+
+    def has_section(self, name: str) -> bool:
+        return name in self.states()
+
     @cached_property
     def optimizer(self) -> OptimizerInfo | None:
-        fields = self.states().get("optimizer")
+        fields = self.section("optimizer")
         return None if fields is None else OptimizerInfo(**fields)
 
     def fill_range(self, flats: Mapping[Key, torch.Tensor], start: int, rank: int | None = None) -> None:

@@ -2,19 +2,26 @@
 
 import math
 import random
+import re
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import TrainerCallback
 
 import unified_ckpt
 from tests.support import models
 from tests.support.engines import Layout, make_engine
-from tests.support.faults import names_in, resumed_step, save_steps, scheduled_engine
-from tests.support.ranks import logged, run_ranks
+from tests.support.faults import names_in, resumed_step, save_steps, scheduled_engine, whole_state
+from tests.support.oracle import assert_same_state
+from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import command, report
+from tests.support.trainers import assert_same_run, fit
 from unified_ckpt.format.safetensors import as_bytes
+from unified_ckpt.manager.registry import registry
+from unified_ckpt.saving.background import OPTIONAL
 from unified_ckpt.saving.divergence import is_finite
 
 
@@ -117,3 +124,71 @@ def test_moments_only_warn_and_the_commands_show_both(tmp_path):
         assert [report(verb, tmp_path / name)["diverged"] for name in ("spike", "converted")] == [False, True]
         assert "infinite values in the moments of weight" in command(verb, tmp_path / "spike")
         assert "infinite values in bias of the part 'critic'" in command(verb, tmp_path / "diverged")
+
+
+def test_a_list_of_places_stops_or_goes_back(tmp_path):
+    places = [tmp_path / "fast", tmp_path / "durable"]
+
+    def work():
+        engine = scheduled_engine(Layout(1, 2), 1)
+        states = save_steps(engine, places[1], 1) | save_steps(engine, places[0], 1, keep_last=1)
+        spoil_a_shard(engine)
+        save_as(engine, places[1], "bad")
+        save_as(engine, places[0], "worse", keep_last=1)
+        save_as(engine, tmp_path / "alone", "bad")
+
+        engine = scheduled_engine(Layout(1, 2), 2)
+        before = whole_state(engine)
+        errors = [
+            error_of(engine.load_unified, places),
+            error_of(engine.load_unified, [tmp_path / "alone"], on_divergence="go_back"),
+        ]
+        assert_same_state(whole_state(engine), before)
+        with logged() as warnings:
+            assert resumed_step(engine, places, states, on_divergence="go_back") == 2
+        # The run has left the diverged saves behind.
+        states |= save_steps(engine, places[0], 1, keep_last=1)
+        assert resumed_step(engine, places, states) == 3
+        return errors, warnings
+
+    (stopped, nowhere), warnings = run_ranks(1, work)[0]
+    assert stopped[0] is nowhere[0] is unified_ckpt.DivergedError
+    assert "worse has diverged" in stopped[1] and f"The last good one is {places[0] / 'global_step2'}." in stopped[1]
+    assert "No earlier checkpoint is good" in nowhere[1]
+    assert ["has diverged" in warning for warning in warnings] == [True, True, False]
+
+
+class Spike(TrainerCallback):
+    """The run diverges in step 3, and is killed after step 5."""
+
+    def on_step_begin(self, args, state, control, **_):
+        if fast_save := registry.unsettled(OPTIONAL):
+            fast_save.wait()  # or the next would be skipped
+        if state.global_step == 5:
+            raise unified_ckpt.JobStateError("killed")
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step == 2:
+            model.lm_head.weight.data[0, 0] = math.inf
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast", [False, True])
+def test_trainer_stops_goes_back_or_warns(tmp_path, fast):
+    options = {"auto_resume": True} | ({"local_dir": str(tmp_path / "fast")} if fast else {})
+    settings = {"max_steps": 8, "save_steps": 100 if fast else 1, "save_total_limit": 1}
+
+    def run(folder, options, **more):
+        return fit(tmp_path / folder, "plain", unified_checkpoint_config=options, **settings, **more)
+
+    unbroken = run_ranks(1, run, "unbroken", {})[0]
+    run_ranks(1, error_of, run, "run", options, before=lambda trainer: trainer.add_callback(Spike))
+    kind, message = run_ranks(1, error_of, run, "run", options)[0]
+    assert kind is unified_ckpt.DivergedError and re.search(r"good one is \S+checkpoint-2\.", message)
+    if not fast:
+        assert names_in(tmp_path / "run") == ["checkpoint-2", "checkpoint-5"]
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        as_today = run_ranks(1, run, "copy", {}, resume=True, stop=6)[0]
+        assert list(as_today.samples) == [6] and "the run had diverged" in as_today.warnings[0]
+    resumed = run_ranks(1, run, "run", options | {"on_divergence": "go_back"})[0]
+    assert_same_run(resumed, unbroken, after=2, tolerance=0)

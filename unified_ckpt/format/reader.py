@@ -145,6 +145,13 @@ class UnifiedSource(Source):
         self.fill(fragments, rank)
         return {f.key.name: small_state.decode(as_bytes(f.data), f"{f.key} of {self.path}") for f in fragments}
 
+    def section(self, name: str) -> Any:
+        key = Key(name, STATE)
+        return small_state.decode(as_bytes(self.read(key)), f"{key} of {self.path}") if self.has_section(name) else None
+
+    def has_section(self, name: str) -> bool:
+        return Key(name, STATE) in self.catalog.tensors
+
     def stored_with(self, key: Key) -> Key:
         return self._sharing(key)[0]
 

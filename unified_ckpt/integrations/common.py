@@ -23,6 +23,7 @@ from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.places import Locations, resumer_of
 from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.options import VARIABLE, Options
 from unified_ckpt.planning.replicas import refuse_far
 from unified_ckpt.planning.save_plan import plan_save
@@ -114,12 +115,15 @@ def resume(
     location: Locations,
     tag: str | None,
     request: Request,
+    options: Options,
     has_optimizer: bool = True,
 ) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
+    is_list = isinstance(location, list | tuple)
     return resumer_of(comm, location).resume(
         tag,
         lambda source: load_all(comm, make_job(), parts, source, request)[None],
         continues=request.progress,
         has_optimizer=has_optimizer,
+        screening=Screening(options.on_divergence if is_list else "warn"),
     )

@@ -174,7 +174,7 @@ def load_unified(
             load_optimizer_states, load_lr_scheduler_states, load_module_only, strict and load_module_strict
         )
         name = None if tag is None else str(tag)
-        loaded = resume(comm, lambda: EngineJob(engine), parts, load_dir, name, with_options(request, chosen))
+        loaded = resume(comm, lambda: EngineJob(engine), parts, load_dir, name, with_options(request, chosen), chosen)
     return loaded.path, loaded.client_state
 
 

@@ -22,6 +22,7 @@ from unified_ckpt.manager.managed_save import ManagedSave, Target
 from unified_ckpt.manager.naming import TAGS, Naming
 from unified_ckpt.manager.registry import place_of, registry, settle
 from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.manager.search import Locator, Search
 from unified_ckpt.manager.survey import Survey
 from unified_ckpt.options import Options
@@ -83,7 +84,7 @@ class CheckpointManager:
         *,
         continues: bool = True,
         has_optimizer: bool = True,
-        verify_first: bool = False,
+        screening: Screening | None = None,
     ) -> T:
         """As `Locator.use_first`. Unless only weights are loaded, the run `continues` from the save that was used.
 
@@ -96,7 +97,7 @@ class CheckpointManager:
             return use(source)
 
         try:
-            result = self.locator.use_first(tag, noting, verify_first)
+            result = self.locator.use_first(tag, noting, screening)
         except CheckpointNotFoundError:
             self.note_nothing_found(tag)
             raise

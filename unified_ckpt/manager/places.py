@@ -18,6 +18,7 @@ from unified_ckpt.errors import (
 from unified_ckpt.manager.descent import Save, newest_first
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.registry import registry
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.manager.search import Attempt, use_first_of
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, open_store
@@ -56,14 +57,14 @@ class Places:
         *,
         continues: bool = True,
         has_optimizer: bool = True,
-        verify_first: bool = False,
+        screening: Screening | None = None,
     ) -> T:
         """As `CheckpointManager.resume`, with the newest save that is whole in any place."""
         order = _in_order(self._found(tag))
         if not order:
             raise self._nothing_whole(tag, order)
         try:
-            attempt, source, result = use_first_of([found.attempt for found in order], use, verify_first)
+            attempt, source, result = use_first_of([found.attempt for found in order], use, screening)
         except CheckpointError:
             if not all(found.attempt.error for found in order):
                 raise

@@ -14,12 +14,12 @@ from unified_ckpt.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    DivergedError,
     OptionError,
     StorageError,
     some,
 )
 from unified_ckpt.format.manifest import LATEST, MANIFEST, save_ids
-from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.importers import importer_for
 from unified_ckpt.manager import leftovers
 from unified_ckpt.manager.descent import Save, newest_first
@@ -28,6 +28,7 @@ from unified_ckpt.manager.naming import TAGS, TRAINER, Naming
 from unified_ckpt.manager.opening import Opener
 from unified_ckpt.manager.ranking import Ranking
 from unified_ckpt.manager.registry import settle
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.manager.survey import Survey
 from unified_ckpt.source import Request, Source
 from unified_ckpt.storage import Location, Store, check_name, open_store
@@ -90,12 +91,12 @@ class Locator:
         search = self.search(tag)
         return [Attempt(self, search, number) for number in range(len(search.candidates))]
 
-    def use_first(self, tag: str | None, use: Callable[[Source], T], verify_first: bool = False) -> T:
+    def use_first(self, tag: str | None, use: Callable[[Source], T], screening: Screening | None = None) -> T:
         """Call `use` on the checkpoint meant. If the latest was meant and is damaged, go on to the one before."""
         if not (attempts := self.attempts(tag)):
             raise self._not_found(tag)
         with _explaining_marker(self.search(tag)):
-            return use_first_of(attempts, use, verify_first)[2]
+            return use_first_of(attempts, use, screening)[2]
 
     def newest(self, tag: str | None = None) -> Source:
         """The checkpoint meant. Saves that never finished are passed over, but damaged ones are not."""
@@ -157,6 +158,10 @@ class Locator:
             if self._opener.is_ours(candidate.store):
                 return Save.of(name, self._opener.manifest(candidate.store))
         return Save.by_name(name, max(save_ids(self.entries(candidate.store)), default=""))
+
+    def open_if_ours(self, candidate: Candidate) -> Source | None:
+        """For a look at one that may never be taken. Other programs' checkpoints are slow to open."""
+        return self._opener.open(candidate.store) if self._opener.is_ours(candidate.store) else None
 
     def take(self, search: Search, number: int) -> Source:
         """Open a candidate, and warn of the newer ones in its folder."""
@@ -263,25 +268,24 @@ class Attempt:
 
 
 def use_first_of(
-    attempts: Sequence[Attempt], use: Callable[[Source], T], verify_first: bool
+    attempts: Sequence[Attempt], use: Callable[[Source], T], screening: Screening | None
 ) -> tuple[Attempt, Source, T]:
-    """Call `use` on each in turn, until one is not damaged. If all are, the first one's error is raised.
-
-    With `verify_first`, all data is checked before `use` is called, for as long as there is another to take.
-    """
-    for attempt in attempts:
-        comm, last = attempt.locator.comm, attempt is attempts[-1]
+    """Call `use` on each in turn, until one is not damaged. If all are, the first one's error is raised."""
+    screening = screening or Screening()
+    for number, attempt in enumerate(attempts):
+        comm, later = attempt.locator.comm, attempts[number + 1 :]
         try:
             with comm.attempt():
                 source = attempt.locator.take(attempt.search, attempt.number)
-                if verify_first and (attempt.optional or not last):
-                    source.verify_data() if isinstance(source, UnifiedSource) else source.verify()
+                screening.check(source, attempt, later)
                 return attempt, source, use(source)
-        except (CorruptCheckpointError, StorageError) as error:
+        except (CorruptCheckpointError, StorageError, DivergedError) as error:
+            if isinstance(error, DivergedError) and not screening.passes_over(later):
+                raise
             if isinstance(error, StorageError) and not attempt.optional:
                 raise
             attempt.error = error
-            if not last:
+            if later:
                 comm.warn(f"Passing over {attempt.candidate.store.location} for the checkpoint before it. {error}")
     assert attempts[0].error is not None
     raise attempts[0].error

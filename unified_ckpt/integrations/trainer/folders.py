@@ -16,6 +16,7 @@ from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.manager.places import Places
 from unified_ckpt.manager.retention import RetentionPolicy
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.options import CONFIG
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, Store, open_store
@@ -36,28 +37,28 @@ def manager_at(comm: RankGroup, location: Location) -> CheckpointManager:
     return run_manager(comm, manager.root) if MANIFEST not in names and TRAINER.folders(names) else manager
 
 
-def find_resume(manager: CheckpointManager | Places, needs_optimizer: bool = True) -> tuple[Source, dict[str, Any]]:
-    """A checkpoint and its Trainer state. Given a run's folder, the newest whole one in it."""
-    # The position and the batch settings are fixed before the engine is built, and so before the load could find
-    # damage. While there is another checkpoint to take, look for it now.
-    return manager.resume(None, partial(_opened, needs_optimizer=needs_optimizer), verify_first=True)
+def find_resume(
+    manager: CheckpointManager | Places, needs_optimizer: bool, screening: Screening
+) -> tuple[Source, dict[str, Any]]:
+    """A checkpoint and its Trainer state. Given a run's folder, the newest in it that passes the screening."""
+    return manager.resume(None, partial(_opened, needs_optimizer=needs_optimizer), screening=screening)
 
 
 def _opened(source: Source, needs_optimizer: bool) -> tuple[Source, dict[str, Any]]:
-    states = source.states()
-    if "origin" in states:
+    saved = source.section(sections.TRAINER)
+    if source.has_section("origin"):
         raise MismatchError(
             f"{source.path} has the names of {source.catalog.layout['backend']}'s model. For Trainer, convert it with "
             "`unified-ckpt convert SOURCE DESTINATION --names transformers`."
         )
-    if sections.TRAINER not in states:
+    if saved is None:
         error = MismatchError if isinstance(source, UnifiedSource) else CorruptCheckpointError
         raise error(f"{source.path} has no {TRAINER_STATE}, so there is no step or data position to resume from.")
     # State that is saved by number gets its names from the job, at the load.
-    if needs_optimizer and sections.OPTIMIZER not in states and not source.lacks_optimizer:
+    if needs_optimizer and not source.has_section(sections.OPTIMIZER) and not source.lacks_optimizer:
         raise MismatchError(
             f"{source.path} holds no optimizer state, as with save_only_model, so the run cannot be resumed. "
             "To start a new run from its weights, open it with from_pretrained. To go on from its step with a new "
             f'optimizer, set "load_optimizer_states" to false in {CONFIG}.'
         )
-    return source, states[sections.TRAINER]
+    return source, saved

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import transformers.trainer
@@ -26,9 +27,12 @@ from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.integrations.trainer import fast_saves, folders, requeue, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
+from unified_ckpt.integrations.trainer.fallback import Fallback
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
+from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.manager.registry import settle
+from unified_ckpt.manager.screening import Screening
 from unified_ckpt.source import Source
 
 
@@ -170,27 +174,41 @@ def _find_if_any(session: Session) -> tuple[Source, dict[str, Any]] | None:
 
 def _find(session: Session, resume: Any) -> tuple[Source, dict[str, Any]] | None:
     """The checkpoint to resume from, or None to leave the resume to stock Trainer."""
-    comm, needs_optimizer = session.comm, session.options.load_optimizer_states
+    comm = session.comm
     with comm.operation("the search for a checkpoint"):
-        if resume is True:
-            manager = folders.run_manager(comm, saving.run_folder(session))
-        else:
-            manager = folders.manager_at(comm, resume)
+        manager = _manager_for(session, resume)
         if not (session.saves or manager.locator.holds_unified(None)):
             # With the format off, a stock checkpoint is ours to load only where stock Trainer would go wrong.
             try:
                 with comm.attempt():
-                    source, saved = folders.find_resume(manager, needs_optimizer)
+                    verified = Screening(can_fall_back=lambda source, before: False)
+                    source, saved = folders.find_resume(manager, session.options.load_optimizer_states, verified)
             except CheckpointError:
                 return None
             same_backend = (source.format == "deepspeed") == bool(session.trainer.is_deepspeed_enabled)
             return None if same_backend and source.catalog.world_size == comm.size else (source, saved)
-        places = session.fast.places() if session.fast and resume is True else manager
-        source, saved = folders.find_resume(places, needs_optimizer)
-        if comm.rank == 0 and isinstance(source, UnifiedSource) and _state_copy_is_edited(source):
-            path = source.store.path(TRAINER_STATE)
-            comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")
-        return source, saved
+        session.fallback = Fallback(session, partial(_search, session, resume, manager))
+        return session.fallback.first()
+
+
+def _manager_for(session: Session, resume: Any) -> CheckpointManager:
+    if resume is True:
+        return folders.run_manager(session.comm, saving.run_folder(session))
+    return folders.manager_at(session.comm, resume)
+
+
+def _search(
+    session: Session, resume: Any, manager: CheckpointManager, fallback: Fallback
+) -> tuple[Source, dict[str, Any]]:
+    options = session.options
+    places = session.fast.places() if session.fast and resume is True else manager
+    chooses = resume is True and (options.auto_resume or session.fast)
+    screening = Screening(options.on_divergence if chooses else "warn", fallback.allows, fallback.damage)
+    source, saved = folders.find_resume(places, options.load_optimizer_states, screening)
+    if session.comm.rank == 0 and isinstance(source, UnifiedSource) and _state_copy_is_edited(source):
+        path = source.store.path(TRAINER_STATE)
+        session.comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")
+    return source, saved
 
 
 def _state_copy_is_edited(source: UnifiedSource) -> bool:

@@ -191,8 +191,33 @@ def _init_state(original: Original, trainer: Any, last_step: int, steps: int, ep
     session = _session(trainer)
     if session is None or session.source is None or session.progress is None:
         return stock_start
-    epoch, steps_done = session.progress.start(epochs)
-    return epoch, steps_done * session.progress.position.batch.accumulation
+    start = _LoopStart(session.progress, epochs)
+
+    def start_again() -> None:
+        assert session.progress is not None
+        original(trainer, session.progress.position.last_step, steps, epochs, *args)
+        start.set(session.progress)
+
+    session.steer_loop = start_again
+    return start if session.fallback and session.fallback.is_open else start.epoch, start.micro_batches
+
+
+class _LoopStart:
+    """Stands in for the first epoch's number. The loop has it before the load, which may take an older checkpoint."""
+
+    def __init__(self, progress: Progress, epochs: int) -> None:
+        self._epochs = epochs
+        self.set(progress)
+
+    def set(self, progress: Progress) -> None:
+        self.epoch, steps_done = progress.start(self._epochs)
+        self.micro_batches = steps_done * progress.position.batch.accumulation
+
+    def __index__(self) -> int:
+        return self.epoch
+
+    def __str__(self) -> str:
+        return str(self.epoch)
 
 
 def _prepare(original: Original, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
@@ -210,6 +235,8 @@ def _run_epoch(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> A
         return original(trainer, *args, **kwargs)
     call = inspect.signature(original).bind(trainer, *args, **kwargs)
     given = call.arguments
+    if isinstance(start := given["epochs_trained"], _LoopStart):
+        given.update(epochs_trained=start.epoch, steps_trained_in_current_epoch=start.micro_batches)
     resuming = session.source is not None and given["epoch"] == given["epochs_trained"]
     loader = session.begin_epoch(given["epoch"], given["train_dataloader"], resuming)
     given["train_dataloader"] = loader
@@ -283,11 +310,17 @@ def _initial_values_in_one_piece(original: Original, trainer: Any, args: Any, da
     session.steered_loader = steered
     epochs, steps, *others, micro_batches, last_step = original(trainer, args, steered.loader, total)
     progress, epochs = _plan(session, steered.loader, micro_batches, last_step, epochs)
-    if steered is not dataloader:
-        # Under sequence parallelism the loop reads its own loader, which we cannot empty for an epoch that is over.
-        progress.epoch_end_due = False
     steps_per_epoch = _StepsPerEpoch(steps)
-    steps_per_epoch.epoch, steps_per_epoch.steps_done = progress.start(epochs)
+
+    def steer() -> None:
+        assert session.progress is not None
+        if steered is not dataloader:
+            # Under sequence parallelism the loop reads its own loader, which we cannot empty for an epoch that is over.
+            session.progress.epoch_end_due = False
+        steps_per_epoch.epoch, steps_per_epoch.steps_done = session.progress.start(epochs)
+
+    steer()
+    session.steer_loop = steer
     if length := progress.epoch_length(resuming=True):
         micro_batches = length.total
     # The scheduler is built for the last of these. `_before_callbacks` gives the state the true last step.

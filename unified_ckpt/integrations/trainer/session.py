@@ -15,6 +15,7 @@ from unified_ckpt.adapters import job_for
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import sections
+from unified_ckpt.errors import CorruptCheckpointError, StorageError
 from unified_ckpt.importers.huggingface.trainer import batch_by_epoch
 from unified_ckpt.integrations import compatibility, pacing
 from unified_ckpt.integrations.parts import Parts, load_all
@@ -27,6 +28,7 @@ from unified_ckpt.options import CONFIG, FLAG, Options
 from unified_ckpt.source import Match, Request, Source, Spelling
 
 if TYPE_CHECKING:
+    from unified_ckpt.integrations.trainer.fallback import Fallback
     from unified_ckpt.integrations.trainer.fast_saves import FastSaves
 
 # The section that holds `Session.epoch_rng`.
@@ -68,6 +70,9 @@ class Session:
         self.source: Source | None = None
         self.saved: dict[str, Any] = {}
         self.match: Match | None = None
+        # What goes back to an older one if the load meets damage, and what then tells Trainer's loop where to start.
+        self.fallback: Fallback | None = None
+        self.steer_loop: Callable[[], None] = lambda: None
         # Where the run stands in its data, once Trainer has built the loader.
         self.progress: Progress | None = None
         # While a checkpoint is being saved, what stands in for stock Trainer's `save_model`. It gets that first.
@@ -158,10 +163,17 @@ class Session:
         # auto_find_batch_size starts over from here.
         self.match = None
         self.begun = False
+        self._counts = loader, micro_batches, last_step, sequence_parallel
         self.progress = Progress(self.trainer, self.comm, loader, micro_batches, last_step, sequence_parallel)
         if self.source is not None:
             self.progress.resume(ResumedCheckpoint(self.source, self.saved, self._why_batch_changes))
         return self.progress
+
+    def plan_again(self) -> Progress:
+        """For another checkpoint."""
+        progress = self.plan(*self._counts)
+        self.steer_loop()
+        return progress
 
     def request(self) -> Request:
         """What a resume restores. The generators follow later, where stock Trainer restores them."""
@@ -177,8 +189,16 @@ class Session:
         )
 
     def load(self) -> None:
-        if self.source is None or self.match is not None:
-            return
+        while self.source is not None and self.match is None:
+            try:
+                self._load()
+            except (CorruptCheckpointError, StorageError) as damage:
+                if self.fallback is None:
+                    raise
+                self.fallback.go_back(damage)
+
+    def _load(self) -> None:
+        assert self.source is not None
         with self.comm.operation("resume"):
             job = self.job()
             schedule: AbstractContextManager[None] = nullcontext()

@@ -57,6 +57,13 @@ def keeper_of_own_state(trainer: Any) -> str | None:
     return None
 
 
+def sees_resumed_folder(trainer: Any) -> bool:
+    """Whether other code than Trainer's is given the path of the checkpoint that is resumed, and may read there."""
+    methods = [name for name in _STATE_METHODS if name.startswith("_load")]
+    methods += ["_inner_training_loop", "_init_training_state", "_prepare_for_training", "_run_epoch"]
+    return any(hasattr(Trainer, name) and _is_overridden(trainer, name, Trainer) for name in methods)
+
+
 def _reads_on_save(callback: Any) -> bool:
     cls = _definer(callback, "on_save")
     if "on_save" in vars(callback) or cls is TrainerCallback:
