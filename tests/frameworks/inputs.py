@@ -26,7 +26,8 @@ def write_llama(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 20, "intermediate_size": 19, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"vocab_size": len(SPECIAL + WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3}
-    config = transformers.LlamaConfig(**sizes, **tokens, initializer_range=0.2)
+    # The dropout is that of a reward model's head. Other ranks would draw other masks.
+    config = transformers.LlamaConfig(**sizes, **tokens, initializer_range=0.2, summary_dropout_prob=0.0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     write_tokenizer(folder)
 

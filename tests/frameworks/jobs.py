@@ -1,9 +1,8 @@
-"""One job of a framework, run three times: with the switch off, with it on, and resumed on more ranks."""
+"""One job of a framework, run three times: with the switch off, with it on until a kill, and on more ranks."""
 
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -67,6 +66,8 @@ class Workplace:
     programs: Path = Path(sys.executable).parent
     # For a program that insists on CUDA devices.
     on_standin: bool = False
+    # Whether the next command is killed, in the step after `STOP`.
+    kills_next: bool = False
 
     def __post_init__(self):
         inputs.write_llama(self.folder / "model")
@@ -102,9 +103,11 @@ class Workplace:
     def run(self, *command, switch=None, **variables):
         """What a command that must succeed prints. `switch` is the value of UNIFIED_CHECKPOINT."""
         log = self.folder / f"command-{len(list(self.folder.glob('command-*.log')))}.log"
-        with self.started(command, switch, log, **variables) as process:
+        killed, self.kills_next = self.kills_next, False
+        with self.started(command, switch, log, **variables, **{"KILLED_THEN": 1} if killed else {}) as process:
             status = process.wait(timeout=900)
-        assert status == 0, f"{log}:\n{log.read_text()[-12000:]}"
+        as_planned = (self.folder / "state.pt").exists() and status != 0 if killed else status == 0
+        assert as_planned, f"{log}:\n{log.read_text()[-12000:]}"
         return log.read_text()
 
     def take_state(self):
@@ -153,14 +156,6 @@ def files_in(folder):
     return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
 
 
-def rewind(output):
-    """Leave the output folder as a job leaves it that is stopped after its first save."""
-    shutil.rmtree(last_checkpoint(output))
-    for pattern in ("*.safetensors", "*.bin", "trainer_state.json"):
-        for file in output.glob(pattern):
-            file.unlink()
-
-
 def stop_and_resume(workplace, train, switch="1", same_losses=True):
     """Check a job of a framework that is built on Trainer. Returns the stock and the resumed output folder.
 
@@ -172,12 +167,13 @@ def stop_and_resume(workplace, train, switch="1", same_losses=True):
     stock_files = files_in(last_checkpoint(stock))
     assert len(set(expected)) == STEPS, "the job must learn, or a wrong resume would not show"
     assert any("zero_pp_rank_1" in name for name in stock_files), "Accelerate fell back to DDP"
-
-    assert train(2, ours, switch).count("unified_ckpt is on") == 1
-    assert losses_in(last_checkpoint(ours)) == pytest.approx(expected, abs=1e-6)
     unbroken_state = workplace.take_state()
+
+    workplace.kills_next = True
+    assert train(2, ours, switch).count("unified_ckpt is on") == 1
+    assert_same_state(workplace.take_state(), unbroken_state)
     first_manifest = unified_manifest(ours / f"checkpoint-{STOP}")
-    rewind(ours)
+    assert not last_checkpoint(ours).exists()
 
     printed = train(3, ours, switch)
     assert "may repeat and skip" not in printed

@@ -1,7 +1,6 @@
 """`UNIFIED_CHECKPOINT=1 deepspeed --module openrlhf.cli.train_sft ...`, which calls the engine's `save_checkpoint`."""
 
 import re
-import shutil
 
 import pytest
 
@@ -40,9 +39,9 @@ def test_sft_resumes_on_more_ranks(tmp_path):
     train(2, stock, None)
     unbroken_state = workplace.take_state()
     assert any("zero_pp_rank_1" in name for name in files_in(stock))
+    workplace.kills_next = True
     train(2, ours, "1")
-    shutil.rmtree(ours / f"global_step{STEPS}")
-    (ours / "latest").write_text(f"global_step{STOP}")
+    assert_same_state(workplace.take_state(), unbroken_state)
     assert re.search(r"consumed_samples: 12\b", train(3, ours, "1"))
     assert_same_state(workplace.take_state(), unbroken_state)
     assert unified_ckpt.open(ours).world_size == 3

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -28,7 +29,10 @@ def join_over_gloo(deepspeed):
 
 @wrapt.when_imported("deepspeed")
 def record_state(deepspeed):
-    """Once, when the engine has `RECORDED_STEP` steps behind it and has not yet taken the next."""
+    """Once, when the engine has `RECORDED_STEP` steps behind it and has not yet taken the next.
+
+    With `KILLED_THEN`, the job ends there.
+    """
 
     def step(original, engine, args, kwargs):
         if os.environ.get("RECORDED_STEP") == str(engine.global_steps):
@@ -40,6 +44,9 @@ def record_state(deepspeed):
             state = engine_state(engine)
             if engine.global_rank == 0:
                 torch.save(state, os.environ["RECORDED_STATE"])
+            if "KILLED_THEN" in os.environ:
+                torch.distributed.barrier()
+                signal.raise_signal(signal.SIGKILL)
         return original(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(deepspeed.DeepSpeedEngine, "step", step)

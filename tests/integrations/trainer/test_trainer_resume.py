@@ -159,6 +159,27 @@ def test_grouping_by_length_gives_each_step_its_samples_on_any_layout(tmp_path):
     assert again.samples == {step: other.samples[step] for step in range(7, 11)}
 
 
+def test_a_batch_sampler_that_only_extends_torchs_keeps_its_steps(tmp_path):
+    class EpochBatchSampler(torch.utils.data.BatchSampler):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    def use_it(trainer):
+        def get_train_dataloader():
+            order = torch.utils.data.RandomSampler(trainer.train_dataset)
+            batches = EpochBatchSampler(order, trainer.args.train_batch_size, drop_last=False)
+            return trainer.accelerator.prepare(
+                torch.utils.data.DataLoader(trainer.train_dataset, batch_sampler=batches)
+            )
+
+        trainer.get_train_dataloader = get_train_dataloader
+
+    unbroken = run_trainer(2, tmp_path / "run", before=use_it)
+    resumed = resumed_copy(tmp_path, 3, 3, "ddp", before=use_it)
+    assert_same_run(resumed, unbroken, after=3)
+    assert not any("may repeat" in line for line in resumed.warnings)
+
+
 def test_persistent_workers_do_not_change_a_later_epochs_order(tmp_path):
     settings = {"train_sampling_strategy": "group_by_length", "data": [Samples()[n] for n in range(24)]}
     settings |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "num_train_epochs": 3}

@@ -36,7 +36,9 @@ class LoaderInfo:
         self.sampler: Any = getattr(batch_sampler, "sampler", None)
         self.drop_last = getattr(batch_sampler, "drop_last", False)
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
-        plain = type(batch_sampler) is BatchSampler and batch_sampler.batch_size == batch_size
+        # A subclass may only add to it, as sentence-transformers' does.
+        cuts_in_order = getattr(type(batch_sampler), "__iter__", None) is BatchSampler.__iter__
+        plain = cuts_in_order and batch_sampler.batch_size == batch_size
         # Such a sampler's order is made for the batches, and must not be dealt out in others.
         self.repeats_prompts = trl_trainers.repeats_prompts(self.sampler)
         # Whether batches are consecutive runs of the sampler's order, which we can deal out ourselves.
@@ -45,6 +47,8 @@ class LoaderInfo:
             and isinstance(loader, DataLoaderShard)
             and not (self.streamed or self.repeats_prompts or wrapped_later)
         )
+        # For an order that depends on them: the per-device batch and the replicas that it is drawn for.
+        self.order_layout: tuple[int, int] | None = None
         # Set by `track_stream`: what keeps a stream's position, or why one that has a state must be read again.
         self.stream: streams.TrackedStream | None = None
         self.stream_obstacle: str | None = None
@@ -113,11 +117,11 @@ class LoaderInfo:
         """A loader from the position to its epoch's end. `order_rng` is the generator's state to shuffle with."""
         rank, ranks = (0, 1) if self.shard is None else (self.shard.process_index, self.shard.num_processes)
         loader = skip_first_batches(self.loader, 0)  # Accelerate's way to copy a loader
-        loader.batch_sampler.batch_sampler = _RestOfEpoch(self.sampler, position, order_rng, rank, ranks)
+        loader.batch_sampler.batch_sampler = RestOfEpoch(self.sampler, position, order_rng, rank, ranks)
         return loader
 
 
-class _RestOfEpoch:
+class RestOfEpoch:
     """A batch sampler that gives one rank its share of each step's samples."""
 
     def __init__(self, sampler: Any, position: DataPosition, order_rng: torch.Tensor, rank: int, ranks: int) -> None:

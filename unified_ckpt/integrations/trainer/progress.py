@@ -14,6 +14,7 @@ from unified_ckpt.integrations.trainer import batches, streams
 from unified_ckpt.integrations.trainer.data import POSITIONED, SPLIT_STREAM, LoaderInfo, RestOfStream, draw_worker_seed
 from unified_ckpt.integrations.trainer.position import DataPosition, RunLength, ceil_div
 from unified_ckpt.integrations.trainer.resumed_position import ResumedCheckpoint
+from unified_ckpt.integrations.trainer.swift_loader import SwiftLoaderInfo, is_swifts
 
 
 class EpochLength(NamedTuple):
@@ -35,7 +36,8 @@ class Progress:
     ) -> None:
         self.trainer = trainer
         self.comm = comm
-        self.loader_info = LoaderInfo(loader, trainer._train_batch_size, wrapped_later)
+        kind = SwiftLoaderInfo if is_swifts(loader) else LoaderInfo
+        self.loader_info = kind(loader, trainer._train_batch_size, wrapped_later)
         # As of the start or the end of the current epoch or, in the epoch that was resumed, as of the checkpoint.
         self.position = self._fresh_position(micro_batches, last_step)
         # The state of torch's generator from which this epoch's order was drawn.

@@ -32,6 +32,8 @@ class ResumedCheckpoint:
         if loader.length_group and self.section.get("length_group"):
             # Trainer takes it from one rank's share of the global batch, and another number gives another order.
             loader.length_group = self.section["length_group"]
+        if loader.order_layout and (position.resized or position.rescaled):
+            loader.order_layout = self.section.get("order_layout") or (saved.batch.per_device, saved.batch.replicas)
         if loader.repeats_prompts:
             trl_trainers.skip_shuffles(loader.sampler, position.epoch)
         warnings = list(self._warnings(saved, position, loader))

@@ -293,5 +293,6 @@ class Session:
             "course": position.record(),
             "shuffle_seed": self.progress.loader_info.shuffle_seed,
             "length_group": self.progress.loader_info.length_group,
+            "order_layout": self.progress.loader_info.order_layout,
             "epoch_end_due": epoch_end_due,
         }
