@@ -1,4 +1,7 @@
-"""The elastic example under real torchrun agents on loopback. A node is an agent with a working directory."""
+"""The elastic example under real torchrun agents on loopback. A node is an agent with a working directory.
+
+It starts eleven interpreters with DeepSpeed, so it runs only by name: python -m pytest tests/elastic_restarts.py
+"""
 
 import json
 import shutil
@@ -112,7 +115,6 @@ def trained(journal):
     return steps
 
 
-@pytest.mark.slow
 def test_a_job_loses_the_first_node_goes_on_with_two_and_takes_an_empty_one(tmp_path):
     with Cluster(tmp_path) as cluster:
         first_hold, second_hold = cluster.hold(4), cluster.hold(7)
