@@ -1,6 +1,8 @@
 """A load from a list of places takes the newest save that is whole in any of them."""
 
+import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -9,9 +11,20 @@ import torch.distributed as dist
 import unified_ckpt
 from tests.manager.launches import in_child
 from tests.support.engines import Layout
-from tests.support.faults import data_file, flip, names_in, on_nodes, resumed_step, save_steps, scheduled_engine
+from tests.support.faults import (
+    MANIFEST,
+    data_file,
+    flip,
+    names_in,
+    on_nodes,
+    resumed_step,
+    save_steps,
+    scheduled_engine,
+)
 from tests.support.ranks import error_of, logged
 from unified_ckpt import CheckpointNotFoundError, CorruptCheckpointError, OptionError
+from unified_ckpt.saving import claims
+from unified_ckpt.storage import LocalStore
 
 PLACES = ["fast", "durable"]
 
@@ -108,6 +121,27 @@ def test_of_two_copies_the_earlier_place_is_read():
     for places in (PLACES, PLACES[::-1]):
         path = in_child(lambda places=places: unified_ckpt.load(places, torch.nn.Linear(2, 2))[0])
         assert path == f"{places[0]}/5"
+
+
+def test_a_save_to_memory_does_not_wait_for_a_slow_durable_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalStore, "in_memory", lambda store: "/fast" in os.path.abspath(store.location))
+
+    def work():
+        model, gate, claim_commit = torch.nn.Linear(2, 2), threading.Event(), claims.claim_commit
+
+        def slow(data, rank):
+            assert "/durable/" not in data.location or gate.wait(60)
+            claim_commit(data, rank)
+
+        claims.claim_commit = slow
+        unified_ckpt.save("durable/1", model, step=1, async_save=True)
+        for step in (2, 3):
+            unified_ckpt.save(f"fast/{step}", model, step=step, async_save=True, keep_last=1).wait()
+        committed = [path.parent.name for path in tmp_path.glob(f"*/*/{MANIFEST}")]
+        gate.set()
+        return committed, unified_ckpt.open("durable").step
+
+    assert in_child(work) == (["3"], 1)
 
 
 @pytest.mark.parametrize("places", [[], ["fast", None], ["fast", ["durable"]]])
