@@ -202,6 +202,16 @@ def test_each_rank_keeps_its_own_position_where_each_reads_for_itself(tmp_path, 
 
 
 @pytest.mark.slow
+def test_batches_that_rank_0_splits_go_on_at_another_size(tmp_path):
+    settings = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 6}
+    runs = Runs(tmp_path, 2, lambda log: Counting(139, log), **settings)
+    assert len(runs.again(8, world=2)) <= 3 * 6 + 6 and not runs.last.warnings
+    other = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "stop": 11}
+    resumed = runs.resume(8, 1, **other)
+    assert resumed.samples == {step: runs.unbroken.samples[step] for step in (9, 10, 11)} and not resumed.warnings
+
+
+@pytest.mark.slow
 def test_a_save_on_the_streams_last_batch_and_persistent_workers(tmp_path):
     write_shards(tmp_path / "data", "parquet", [12, 12, 12, 12])
     settings = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "max_steps": 20}

@@ -49,7 +49,8 @@ class Progress:
         self._stream_step: int | None = None
         # A subclass that finds its own place in the data may move the dataset there.
         if getattr(type(trainer), "get_resumed_dataloader", None) is getattr(Trainer, "get_resumed_dataloader", None):
-            self.loader_info.track_stream(trainer.accelerator.num_processes)
+            processes, replicas = trainer.accelerator.num_processes, self.position.batch.replicas
+            self.loader_info.track_stream(processes if trainer.accelerator.split_batches else min(processes, replicas))
 
     def _fresh_position(self, micro_batches: int | None, last_step: int) -> DataPosition:
         info, args = self.loader_info, self.trainer.args

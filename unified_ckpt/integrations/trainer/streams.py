@@ -77,15 +77,18 @@ def loader_obstacle(loader: Any) -> str | None:
 
 
 class TrackedStream:
-    """Stands between Accelerate's loader and torch's inside it, for each epoch that Trainer trains on."""
+    """Stands between Accelerate's loader and torch's inside it, for each epoch that Trainer trains on.
+
+    `ranks` is the number of processes that train on different samples.
+    """
 
     def __init__(self, loader: Any, ranks: int) -> None:
         self._loader, self._plain, self._dataset = loader, loader.base_dataloader, stateful_dataset(loader)
         dispatches = isinstance(loader, DataLoaderDispatcher)
         joins = dispatches and not (loader.split_batches or getattr(loader, "submesh_tp", None))
         # The ranks that split the stream, and those that rank 0 hands it out to.
-        self.ranks, self._receivers = (1, ranks) if dispatches else (ranks, 1)
-        self._batches_per_micro_batch = ranks if joins else 1
+        self.ranks, self._receivers = (1, loader.state.num_processes) if dispatches else (ranks, 1)
+        self._batches_per_micro_batch = self._receivers if joins else 1
         self._is_read_here = not dispatches or loader.state.process_index == 0
         # Kept for all epochs, since its workers may be persistent.
         self.torch_loader = self._copy(collate_fn=MarkingCollator(self._plain.collate_fn, self._dataset))
