@@ -106,8 +106,8 @@ def measure(args, disk, memory, agent):
     with launcher.job("taking_turns", contenders=contenders, rounds=args.rounds):
         figures = launcher.posted("figures")
     for contender in contenders if args.kills else ():
-        for node in memory.iterdir():
-            shutil.rmtree(node)
+        for folder in (*memory.iterdir(), *disk.iterdir()):
+            shutil.rmtree(folder)
         figures |= kills(launcher, contender, args.kills, after_kill)
     return contenders, figures
 

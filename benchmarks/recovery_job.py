@@ -208,6 +208,7 @@ def living(engine, post, disk, memory, contender, resumes, launched, store):
         post("first step", {"since launch": time.time() - launched, "load": load, "resumed": resumed})
     else:
         contender.begin_run()
+        step(engine, None)
     for turn in itertools.count():
         start = time.perf_counter()
         post("done", engine.global_steps)
