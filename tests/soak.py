@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import tempfile
 import threading
@@ -17,6 +18,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from tests import conftest  # noqa: F401  (sets up the environment before torch reads it)
 
@@ -28,7 +30,7 @@ from tests.support.faults import on_nodes, watched_calls
 from tests.support.oracle import assert_same_state
 from tests.support.parts import ActorCritic
 from tests.support.ranks import logged, run_ranks
-from unified_ckpt.storage import open_store
+from unified_ckpt.storage import memory, open_store
 
 MOST_SAVES_A_LIFE = 4
 
@@ -54,7 +56,7 @@ class Life:
         with self.journal.open("a") as file:
             file.write(json.dumps([event, value]) + "\n")
 
-    def run(self, first, last):
+    def run(self, first, last, unharmed):
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch prints a trace for each lost peer
             job = ActorCritic(self.layout, self.layout, 0 if first else self.seed)
@@ -68,6 +70,8 @@ class Life:
                 return [self.save(job, gather_optimizer=True) for _ in range(MOST_SAVES_A_LIFE)][-1]
             if last:
                 return self.save(job, keep_last=1, gather_optimizer=False)
+            for _ in range(unharmed):
+                self.save(job, keep_last=1)
             dist.barrier()
         except Exception:
             self.note("failed", traceback.format_exc())
@@ -117,20 +121,24 @@ class Life:
             timer.join()
 
 
-def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options=None):
+def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options=None, in_memory=False):
     """Returns counts of what happened. A relative `folder` is inside a temporary one."""
     layout, chance, counts = layout or Layout(2, 2), random.Random(seed), Counter()
-    states = run_ranks(layout.world, replay, layout, (saves + 2) * MOST_SAVES_A_LIFE * 2, seconds=1800)[0]
     nodes = list("abcdefgh"[: layout.world] if separate_disks else "a" * layout.world)
     safe = begun = seconds = 0
-    with tempfile.TemporaryDirectory() as work:
+    copies = min((options or {}).get("peer_copies", 0), len(set(nodes)) - 1)
+    # Saves before the kill: one makes a lost node's copies again, and two leave memory to write over.
+    unharmed = 2 if in_memory else min(copies, 1)
+    states = run_ranks(layout.world, replay, layout, (saves + 2) * (MOST_SAVES_A_LIFE + unharmed) * 2, seconds=1800)[0]
+    even_small_files_reused = patch.object(memory, "_LEAST_BYTES", 0)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as work, even_small_files_reused:
         for number in range(saves + 2):
             first, last = number == 0, number == saves + 1
             journal = Path(work, f"journal-{number}")
             life = Life(layout, folder, journal, states, options or {}, seconds, chance.randrange(1, 1 << 30))
             chance.shuffle(nodes)
             # The others live on for a moment, as they do until a launcher notices.
-            results = on_nodes(Path(work), nodes, life.run, first, last, may_die=not (first or last) and 0.2)
+            results = on_nodes(Path(work), nodes, life.run, first, last, unharmed, may_die=not (first or last) and 0.2)
             seconds = seconds or results[0]
             events = {}
             for event, value in map(json.loads, journal.read_text().splitlines()):
@@ -145,10 +153,13 @@ def soak(saves, seed=0, layout=None, folder="run", separate_disks=False, options
                 safe = step
             safe, begun = max([safe, *events.get("saved", [])]), max(events["begun"])
             counts.update(f"killed {how}" for how in events.get("killed", [])[:1])
+            for node in chance.sample(nodes, 0 if last else copies):
+                shutil.rmtree(Path(work, node))
+                counts["nodes lost"] += 1
         roots = [folder] if "://" in folder else {Path(work, node, folder) for node in nodes}
-        left = [name for root in roots for name in _files(open_store(root))]
+        left = [name for root in roots for name in _files(open_store(root)) if "_spare-" not in name]
     # A data file for each rank, and on each disk a manifest, `latest` and the marker.
-    assert len(left) == layout.world + 3 * len(roots), f"leftovers after a clean save: {left}"
+    assert len(left) == layout.world * (1 + copies) + 3 * len(roots), f"leftovers after a clean save: {left}"
     return counts
 
 
@@ -165,12 +176,14 @@ def main():
     parser.add_argument("--stage", type=int, default=2, choices=range(4))
     parser.add_argument("--folder", default="run", help="an empty folder or URL; a temporary one by default")
     parser.add_argument("--separate-disks", action="store_true", help="a folder for each rank, shuffled at each launch")
+    parser.add_argument("--in-memory", action="store_true", help="put the temporary folder in /dev/shm")
     parser.add_argument("--options", type=json.loads, help="more options for each save, as JSON")
     args = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)  # torch has one for each launch of DeepSpeed
     if ("://" in args.folder or os.path.isabs(args.folder)) and open_store(args.folder).entries():
         parser.error(f"{args.folder} is not empty, and the soak deletes checkpoints.")
-    counts = soak(args.saves, args.seed, Layout(args.ranks, args.stage), args.folder, args.separate_disks, args.options)
+    layout = Layout(args.ranks, args.stage)
+    counts = soak(args.saves, args.seed, layout, args.folder, args.separate_disks, args.options, args.in_memory)
     for what, count in sorted(counts.items()):
         print(f"{count:5} {what}")
     print(f"All {args.saves} resumes equal the replay.")
