@@ -64,6 +64,7 @@ def slow_writer():
 
 
 @pytest.mark.parametrize("layout, large", [(Layout(2, 2, "bf16"), False), (Layout(2, 3), True)], ids=str)
+@pytest.mark.slow
 def test_two_saves_take_turns_in_the_same_memory_with_no_snapshot(shm, monkeypatch, layout, large):
     monkeypatch.setattr(StagingPool, "borrow", None)
     if large:  # what may change at once is then not set aside, and the call waits for the writer
@@ -86,6 +87,7 @@ def test_two_saves_take_turns_in_the_same_memory_with_no_snapshot(shm, monkeypat
     assert on_nodes(shm, "b", lambda: resumed_step(scheduled_engine(Layout(1, 2, layout.precision), 3), "run", states))
 
 
+@pytest.mark.slow
 def test_a_step_waits_for_the_writer_and_an_edit_by_hand_fails_the_save(shm):
     def work():
         engine = scheduled_engine(Layout(1, 2, "bf16"), 1)
@@ -105,6 +107,7 @@ def test_a_step_waits_for_the_writer_and_an_edit_by_hand_fails_the_save(shm):
     run_ranks(1, work)
 
 
+@pytest.mark.slow
 def test_a_kill_while_writing_over_an_expired_save_leaves_the_last_and_the_next_job_frees_the_memory(shm):
     def killed():
         engine, write = scheduled_engine(Layout(2, 2), 1), memory.MappedSink.write
@@ -147,6 +150,7 @@ def test_files_that_anything_else_still_names_are_not_written_over(shm):
     run_ranks(1, work)
 
 
+@pytest.mark.slow
 def test_a_full_mount_is_an_error_and_not_a_signal(shm):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -83,6 +83,7 @@ def test_each_file_is_on_the_next_node_too_and_retention_takes_the_copies(saved)
 
 
 @pytest.mark.parametrize("survivors, stage", [(["cb", "ac", "ba"], 3), (["xcb", "axc", "bax"], 2)])
+@pytest.mark.slow
 def test_any_node_may_be_lost_and_the_next_save_has_its_copies_again(saved, tmp_path, survivors, stage):
     for nodes in survivors:
         restore(saved[0], tmp_path / nodes)
@@ -98,6 +99,7 @@ def test_any_node_may_be_lost_and_the_next_save_has_its_copies_again(saved, tmp_
     on_nodes(tmp_path, survivors[0], work)
 
 
+@pytest.mark.slow
 def test_trainer_goes_on_without_the_first_node_and_every_node_has_the_small_files(tmp_path):
     settings = {"save_steps": 1, "save_total_limit": 1, "unified_checkpoint_config": {"peer_copies": 1}}
     first = on_nodes(tmp_path, "ab", lambda: fit("run", "zero2", stop=2, **settings))[0]
@@ -154,6 +156,7 @@ def test_each_block_comes_from_a_copy_in_which_it_is_good(tmp_path, monkeypatch,
     assert sum(w.startswith("failed") and "rank-00000.safetensors is damaged" in w for w in both) == 3
 
 
+@pytest.mark.slow
 def test_with_too_few_nodes_or_a_shared_folder_it_keeps_what_it_can_and_says_so_once(tmp_path):
     def work():
         with logged() as warnings:
@@ -171,6 +174,7 @@ def test_with_too_few_nodes_or_a_shared_folder_it_keeps_what_it_can_and_says_so_
     assert "needs 3 nodes, and the job has 2" in few and "shared storage" in shared and others == [[], []]
 
 
+@pytest.mark.slow
 def test_a_node_with_no_room_for_a_copy_fails_the_save_and_the_next_one_works(tmp_path):
     def full(call, path):
         if call == "pwrite" and os.path.getsize(path) >= 8 << 20:
@@ -189,6 +193,7 @@ def test_a_node_with_no_room_for_a_copy_fails_the_save_and_the_next_one_works(tm
     on_nodes(tmp_path, "ab", work)
 
 
+@pytest.mark.slow
 def test_a_peer_that_dies_during_a_copy_leaves_the_previous_save_whole(tmp_path):
     def dies():
         engine = scheduled_engine(Layout(3, 2), 1)
