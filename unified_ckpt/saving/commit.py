@@ -28,7 +28,7 @@ from unified_ckpt.saving.gather import Stream, gathered, live_slabs
 from unified_ckpt.saving.peer_copies import PeerCopies
 from unified_ckpt.saving.shared_files import SharedFiles
 from unified_ckpt.source import Adapter
-from unified_ckpt.storage import Sink, Store, Unpublished
+from unified_ckpt.storage import Store, Unpublished
 
 
 @dataclass
@@ -241,7 +241,7 @@ class _Commit:
         # Whatever needs space is written before the first file of the old save is replaced.
         if disk_leader:
             deletion.note_copies(folder, save_id, self._derived)
-            manifest = _stage_manifest(self._staged, folder, encoded)
+            manifest = folder.stage(MANIFEST, encoded, self._staged)
         _each(data, partial(claims.claim_commit, data), notes)
         comm.barrier()
         for copy in self._copies:
@@ -292,14 +292,6 @@ def _each(store: Store, action: Callable[[Any], None], items: Sequence[Any]) -> 
     """There is a note for each machine, and each change to one waits for the storage."""
     with ThreadPoolExecutor(store.readers, "unified_ckpt-notes") as pool:
         list(pool.map(action, items) if items[1:] else map(action, items))
-
-
-def _stage_manifest(staged: ExitStack, folder: Store, encoded: bytes) -> Sink:
-    sink = folder.create(MANIFEST, len(encoded))
-    staged.callback(sink.abort)
-    sink.write(encoded)
-    sink.finish()
-    return sink
 
 
 def _read_back(

@@ -71,7 +71,7 @@ class PeerCopies:
         self._pool.give_back_links(links)
         if comm.rank == 0 or comm.rank != offer.disk:
             return []
-        return [_stage(staged, data.parent()[0], name, content) for name, content in small_files.items()]
+        return [data.parent()[0].stage(name, content, staged) for name, content in small_files.items()]
 
 
 class _Transfers:
@@ -154,14 +154,6 @@ def _small_files(outputs: Sequence[Output]) -> dict[str, bytes]:
             output.render(content.extend, iter(()))
             files[output.name] = bytes(content)
     return files
-
-
-def _stage(staged: ExitStack, folder: Store, name: str, content: bytes) -> Sink:
-    sink = folder.create(name, len(content))
-    staged.callback(sink.abort)
-    sink.write(content)
-    sink.finish()
-    return sink
 
 
 def _too_few_nodes(wanted: int, nodes: int) -> str:

@@ -6,7 +6,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import xxhash
@@ -187,6 +187,14 @@ class Store(ABC):
             sink.publish()
         finally:
             sink.abort()
+
+    def stage(self, name: str, data: Bytes, cleanup: ExitStack) -> Sink:
+        """A finished file, which is dropped when `cleanup` ends unless it has been published."""
+        sink = self.create(name, len(data))
+        cleanup.callback(sink.abort)
+        sink.write(data)
+        sink.finish()
+        return sink
 
     def write(self, name: str, data: Bytes) -> None:
         with self.writing(name, len(data)) as sink:
