@@ -18,8 +18,9 @@ _POLL_SECONDS = 0.005
 
 def collectives_so_far() -> int | None:
     """Equal on all ranks at the same point of their program. None if the backend does not count."""
+    group: Any = dist.distributed_c10d._get_default_group()
     try:
-        return int(dist.distributed_c10d._get_default_group()._get_sequence_number_for_group())
+        return int(group._get_sequence_number_for_group())
     except RuntimeError:
         return None
 
@@ -32,7 +33,7 @@ class OpenCall:
         root = dist.distributed_c10d._get_default_store()
         point = f"unified_ckpt/open_calls/{collectives_so_far()}"
         number = root.add(f"{point}/calls_of/{dist.get_rank()}", 1)
-        self._store = dist.PrefixStore(f"{point}/{number}", root)
+        self._store: Any = dist.PrefixStore(f"{point}/{number}", root)
 
     def post(self, stage: str, value: Any = None, error: Exception | None = None) -> None:
         """On rank 0."""

@@ -44,7 +44,7 @@ def held_back() -> Iterator[None]:
         yield
     finally:
         for number, stand_in in held.items():
-            if signal.getsignal(number) == stand_in:
+            if isinstance(signal.getsignal(number), _Held):  # unless the program has set another meanwhile
                 signal.signal(number, stand_in.handler)
         for number, stand_in in held.items():
             if stand_in.waiting:

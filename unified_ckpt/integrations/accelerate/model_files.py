@@ -31,7 +31,8 @@ class ModelFiles:
         if not hooks:
             return
         os.makedirs(folder, exist_ok=True)
-        given = [{} if self._sharded else self._accelerator.get_state_dict(model, unwrap=False) for model in models]
+        whole = partial(self._accelerator.get_state_dict, unwrap=False)
+        given: list[Any] = [{} if self._sharded else whole(model) for model in models]
         weights = list(given)
         for hook in hooks:
             hook(models, weights, folder)
