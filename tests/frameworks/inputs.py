@@ -49,11 +49,11 @@ def write_bert(folder):
     write_tokenizer(folder)
 
 
-def zero_config(stage):
-    """With no persistent parameters: those stay whole under ZeRO-3, and in a tiny model that would be all of them."""
+def zero3_config():
+    """With no persistent parameters: those stay whole, and in a tiny model that would be all of them."""
     automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"]
     zero = {
-        "stage": stage,
+        "stage": 3,
         "reduce_bucket_size": 5000,
         "stage3_prefetch_bucket_size": 500,
         "stage3_param_persistence_threshold": 0,

@@ -71,8 +71,7 @@ class Workplace:
 
     def __post_init__(self):
         inputs.write_llama(self.folder / "model")
-        for stage in (2, 3):
-            (self.folder / f"zero{stage}.json").write_text(json.dumps(inputs.zero_config(stage)))
+        (self.folder / "zero3.json").write_text(json.dumps(inputs.zero3_config()))
 
     @contextmanager
     def started(self, command, switch, log, **variables):
@@ -111,7 +110,7 @@ class Workplace:
         return log.read_text()
 
     def take_state(self):
-        """What the last command's engine held just before the step after `STOP`. site/sitecustomize.py records it."""
+        """What the last command's job held just before the step after `STOP`. site/sitecustomize.py records it."""
         file = self.folder / "state.pt"
         state = torch.load(file)
         file.unlink()
@@ -156,7 +155,7 @@ def files_in(folder):
     return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
 
 
-def stop_and_resume(workplace, train, switch="1", same_losses=True):
+def stop_and_resume(workplace, train, switch="1", same_losses=True, sharded=True):
     """Check a job of a framework that is built on Trainer. Returns the stock and the resumed output folder.
 
     `train(ranks, output, switch)` runs the framework's command, and returns what it printed.
@@ -165,8 +164,8 @@ def stop_and_resume(workplace, train, switch="1", same_losses=True):
     train(2, stock, None)
     expected = losses_in(last_checkpoint(stock))
     stock_files = files_in(last_checkpoint(stock))
-    assert len(set(expected)) == STEPS, "the job must learn, or a wrong resume would not show"
-    assert any("zero_pp_rank_1" in name for name in stock_files), "Accelerate fell back to DDP"
+    assert "rng_state_1.pth" in stock_files, "each rank trained alone"
+    assert any("zero_pp_rank_1" in name for name in stock_files) == sharded, "Accelerate may fall back to DDP"
     unbroken_state = workplace.take_state()
 
     workplace.kills_next = True
@@ -181,9 +180,8 @@ def stop_and_resume(workplace, train, switch="1", same_losses=True):
     assert unified_manifest(ours / f"checkpoint-{STOP}") == first_manifest, "the job started afresh"
     assert unified_ckpt.open(last_checkpoint(ours)).world_size == 3
     resumed = losses_in(last_checkpoint(ours))
-    print(f"Largest gap in the loss: {max(abs(a - b) for a, b in zip(resumed, expected)):.1e}")
     if same_losses:
-        assert resumed == pytest.approx(expected, abs=TOLERANCE)
+        assert_same_losses(resumed, expected)
     frameworks_own = {name for name in stock_files if not STOCK_RESUME_FILES.fullmatch(name)}
     assert frameworks_own - files_in(last_checkpoint(ours)) == set()
     unified_ckpt.open(last_checkpoint(ours)).verify()
@@ -198,6 +196,12 @@ def logits_of(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.arange(4, 40).view(3, 12)).logits
+
+
+def assert_same_losses(ours, stock):
+    print(f"Largest gap in the loss: {max(abs(a - b) for a, b in zip(ours, stock)):.1e}")
+    assert len(set(stock)) == len(stock), "the job must learn, or a wrong resume would not show"
+    assert list(ours) == pytest.approx(list(stock), abs=TOLERANCE)
 
 
 def assert_same_outputs(ours, stock, other):

@@ -7,7 +7,14 @@ import torch
 
 import unified_ckpt
 from tests.frameworks import inputs
-from tests.frameworks.jobs import PROGRAMS, TOLERANCE, Workplace, assert_same_outputs, files_in, torchrun
+from tests.frameworks.jobs import (
+    PROGRAMS,
+    Workplace,
+    assert_same_losses,
+    assert_same_outputs,
+    files_in,
+    torchrun,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +40,7 @@ def test_a_job_resumes_on_more_ranks_and_ends_with_the_same_average(tmp_path):
     before = train(2, ours, 2, "1")
     after = train(3, ours, 6, "1")
     assert list(after) == ["3", "4", "5", "6"]
-    assert before | after == pytest.approx(unbroken, abs=TOLERANCE)
+    assert_same_losses((before | after).values(), unbroken.values())
     unified_ckpt.open(ours / "checkpoint-6").verify()
     hooks_files = {name for name in files_in(stock / "checkpoint-6") if "/" in name}
     assert hooks_files and hooks_files <= files_in(ours / "checkpoint-6")

@@ -7,7 +7,7 @@ import torch
 
 import unified_ckpt
 from tests.frameworks.environments import programs_of
-from tests.frameworks.jobs import PROGRAMS, TOLERANCE, Workplace, files_in, not_in_ci
+from tests.frameworks.jobs import PROGRAMS, TOLERANCE, Workplace, assert_same_losses, files_in, not_in_ci
 from tests.support.oracle import assert_same_state
 
 pytestmark = [pytest.mark.slow, not_in_ci]
@@ -34,7 +34,7 @@ def test_a_job_resumes_on_more_ranks_and_converts_as_with_the_switch_off(tmp_pat
     after = train(3, ours, 3, "1")
     assert_same_state(workplace.take_state(), unbroken_state)
     assert list(after) == ["3", "4", "5", "6"]
-    assert before | after == pytest.approx(unbroken, abs=TOLERANCE)
+    assert_same_losses((before | after).values(), unbroken.values())
     assert unified_ckpt.open(ours / "last.ckpt").world_size == 3
     assert {file.name for file in ours.iterdir()} == {file.name for file in stock.iterdir()}
     torch.testing.assert_close(export(ours, "1"), export(stock, None), rtol=0, atol=TOLERANCE)

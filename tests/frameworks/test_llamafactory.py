@@ -20,6 +20,7 @@ JOBS = {
     "full": {"stage": "sft", "finetuning_type": "full", "dataset": "instructions"},
     "lora": {"stage": "sft", "finetuning_type": "lora", "lora_rank": 3, "dataset": "instructions"},
     "dpo": {"stage": "dpo", "finetuning_type": "full", "dataset": "preferences"},
+    "reward": {"stage": "rm", "finetuning_type": "full", "dataset": "preferences"},
 }
 
 

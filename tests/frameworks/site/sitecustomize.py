@@ -27,29 +27,43 @@ def join_over_gloo(deepspeed):
         atexit.register(time.sleep, 0.2)  # gloo's threads can abort the interpreter's shutdown
 
 
-@wrapt.when_imported("deepspeed")
-def record_state(deepspeed):
-    """Once, when the engine has `RECORDED_STEP` steps behind it and has not yet taken the next.
+def record_state(steps_taken, read):
+    """Once, when the job has `RECORDED_STEP` steps behind it and has not yet taken the next.
 
     With `KILLED_THEN`, the job ends there.
     """
+    if os.environ.get("RECORDED_STEP") != str(steps_taken):
+        return
+    import torch
 
+    from tests.support import oracle
+
+    del os.environ["RECORDED_STEP"]
+    state = read(oracle)
+    if torch.distributed.get_rank() == 0:
+        torch.save(state, os.environ["RECORDED_STATE"])
+    if "KILLED_THEN" in os.environ:
+        torch.distributed.barrier()
+        signal.raise_signal(signal.SIGKILL)
+
+
+@wrapt.when_imported("deepspeed")
+def watch_engines(deepspeed):
     def step(original, engine, args, kwargs):
-        if os.environ.get("RECORDED_STEP") == str(engine.global_steps):
-            import torch
-
-            from tests.support.oracle import engine_state
-
-            del os.environ["RECORDED_STEP"]
-            state = engine_state(engine)
-            if engine.global_rank == 0:
-                torch.save(state, os.environ["RECORDED_STATE"])
-            if "KILLED_THEN" in os.environ:
-                torch.distributed.barrier()
-                signal.raise_signal(signal.SIGKILL)
+        record_state(engine.global_steps, lambda oracle: oracle.engine_state(engine))
         return original(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(deepspeed.DeepSpeedEngine, "step", step)
+
+
+@wrapt.when_imported("transformers.trainer")
+def watch_trainers_without_an_engine(module):
+    def step(original, trainer, args, kwargs):
+        if not trainer.is_deepspeed_enabled:
+            record_state(trainer.state.global_step, lambda oracle: oracle.torch_state(trainer.model, trainer.optimizer))
+        return original(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(module.Trainer, "training_step", step)
 
 
 @wrapt.when_imported("openrlhf")
