@@ -15,7 +15,7 @@ from tests.support.engines import adamw
 from tests.support.gpus import device
 from tests.support.oracle import assert_same_state, torch_state
 from tests.support.ranks import run_ranks
-from unified_ckpt.storage import LocalStore, local
+from unified_ckpt.storage import LocalStore
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_direct_reads_at_any_alignment(tmp_path, monkeypatch, refused):
 
     generator, store, stock = random.Random(0), LocalStore(str(tmp_path)), os.preadv
     (tmp_path / "file").write_bytes(data := generator.randbytes(3 << 20))
-    monkeypatch.setattr(local, "_is_cold", lambda *_: True)
+    monkeypatch.setattr("unified_ckpt.storage.direct_io._is_cold", lambda *_: True)
     monkeypatch.setattr(os, "preadv", preadv)
     for _ in range(40):
         offset, place, size = (

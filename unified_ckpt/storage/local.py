@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import fcntl
 import mmap
 import os
 import socket
@@ -29,11 +27,10 @@ from unified_ckpt.storage.base import (
     is_unpublished,
     unpublished_name,
 )
+from unified_ckpt.storage.direct_io import SECTOR, read_direct, set_direct
 
 _BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
-_SECTOR = 4096
-_LEAST_DIRECT_READ = 1 << 20
 _TRIES = 5  # of a step that another process can undo, by replacing the file or removing the folder
 # File systems that take a file's blocks in any order. Mounted buckets refuse that, or start the upload again.
 _RANDOM_WRITE_FILE_SYSTEMS = frozenset(
@@ -136,44 +133,6 @@ def _probe(folder: Path, location: str) -> None:
                 file.unlink()
 
 
-def _set_direct(descriptor: int, on: bool) -> bool:
-    """Bypass the page cache, whose growth costs more than the disk does and evicts the training data."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) if on else 0)
-    except OSError:
-        return False
-    return True
-
-
-def _is_cold(descriptor: int, offset: int) -> bool:
-    """Whether the byte is known not to be cached. Network mounts cannot tell, and keep their read-ahead."""
-    try:
-        os.preadv(descriptor, [bytearray(1)], offset, getattr(os, "RWF_NOWAIT", 0))
-    except OSError as error:
-        return error.errno == errno.EAGAIN
-    return False
-
-
-def _read_direct(descriptor: int, offset: int, buffer: memoryview) -> tuple[int, int]:
-    """Fill the middle of the buffer past the page cache, where that pays. Returns the range that was filled."""
-    if len(buffer) < _LEAST_DIRECT_READ or not hasattr(os, "posix_fadvise"):
-        return 0, 0
-    # Without this, the look into the cache and the two ends would each start a read-ahead.
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    if not (_is_cold(descriptor, offset + len(buffer) // 2) and _set_direct(descriptor, True)):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
-        return 0, 0
-    # The file and the memory both need whole sectors, so the bytes land a little off and are then moved.
-    address = np.frombuffer(buffer, np.uint8).ctypes.data
-    start, landing, count = -offset % _SECTOR, -address % _SECTOR, 0
-    size = (len(buffer) - max(start, landing)) // _SECTOR * _SECTOR
-    with suppress(OSError):  # the ordinary read that follows reports what is wrong
-        count = os.preadv(descriptor, [buffer[landing : landing + size]], offset + start)
-    _set_direct(descriptor, False)
-    ctypes.memmove(address + start, address + landing, count)
-    return start, start + count
-
-
 class LocalStore(Store):
     readers = 4
 
@@ -222,7 +181,7 @@ class LocalStore(Store):
 
     def read_once(self, name: str, offset: int, buffer: memoryview) -> None:
         with _opened(self.path(name)) as file:
-            start, stop = _read_direct(file.fileno(), offset, buffer)
+            start, stop = read_direct(file.fileno(), offset, buffer)
             _read_all(file, offset, buffer[:start])
             _read_all(file, offset + stop, buffer[stop:])
 
@@ -324,7 +283,7 @@ class _LocalSink(Sink):
     def __init__(self, path: str, most_bytes: int, shared_as: str = "", start: int = 0) -> None:
         self._path = path
         self._temporary = os.path.join(os.path.dirname(path), shared_as or unpublished_name(os.path.basename(path)))
-        self._capacity = min(_BUFFER_BYTES, most_bytes + _SECTOR - most_bytes % _SECTOR)
+        self._capacity = min(_BUFFER_BYTES, most_bytes + SECTOR - most_bytes % SECTOR)
         self._buffer = self._new_buffer()
         self._held, self._written = 0, start
         self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
@@ -339,7 +298,7 @@ class _LocalSink(Sink):
         self._open = True
         self._pool = ThreadPoolExecutor(_WRITES_IN_FLIGHT if any_order else 1, "unified_ckpt-write")
         # The kernel cuts a direct write to FUSE into requests that may overtake each other.
-        self._direct = any_order and _set_direct(self._descriptor, True)
+        self._direct = any_order and set_direct(self._descriptor, True)
 
     def write(self, data: Bytes) -> None:
         rest = np.frombuffer(data, np.uint8)
@@ -358,7 +317,7 @@ class _LocalSink(Sink):
         while self._pending:
             self._reclaim()
         if self._direct:
-            _set_direct(self._descriptor, False)  # the tail is not whole sectors
+            set_direct(self._descriptor, False)  # the tail is not whole sectors
         self._store(self._buffer[: self._held], self._written)
         with explained("write", self._path):
             os.fsync(self._descriptor)
@@ -395,7 +354,7 @@ class _LocalSink(Sink):
                     done += os.pwrite(self._descriptor, buffer[done:].data, offset + done)
                 except OSError as error:
                     # Some mounts accept the flag and then refuse the writes.
-                    if error.errno != errno.EINVAL or retried or not _set_direct(self._descriptor, False):
+                    if error.errno != errno.EINVAL or retried or not set_direct(self._descriptor, False):
                         raise
                     retried = True
 
