@@ -45,7 +45,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_deepspeed_is_never_imported(tmp_path):
-    script = "import atexit, sys, unified_ckpt.cli.app as c; atexit.register(lambda: print(*sys.modules)); c.main()"
+    script = "import atexit, sys, unified_ckpt.cli.app as c; atexit.register(lambda: print(*sys.modules)); c.app()"
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
     result = python("-c", script, "convert", OLD / "checkpoint", tmp_path / "out", stderr=theirs, env=environment)

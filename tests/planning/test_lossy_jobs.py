@@ -163,7 +163,7 @@ def test_the_ranks_agree_on_what_is_stored_exactly_and_on_the_options(tmp_path):
     assert errors == others and {kind for kind, _ in errors} == {OptionError}
     assert "optimizer_precision: rank 0 has 'exact', rank 1 has 'int8'" in errors[0][1]
     assert "save_master_weights: rank 0 has True, rank 1 has False" in errors[1][1]
-    assert len(warnings) == 1 and "of embed.weight is stored exactly" in warnings[0]
+    assert len(warnings) == 2 and "of embed.weight is stored exactly" in warnings[0] and "infinite" in warnings[1]
     stored = opened_state(tmp_path)
     exact = {key for key in stored if key.startswith("exp_avg") and torch.equal(stored[key], true[key])}
     assert exact == {"exp_avg/embed.weight", "exp_avg_sq/embed.weight"}

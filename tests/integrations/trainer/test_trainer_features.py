@@ -151,8 +151,8 @@ def test_resume_takes_the_newest_whole_checkpoint_and_rotation_counts_only_those
         assert kind is unified_ckpt.CorruptCheckpointError and str(data) in message
     resumed = run_trainer(3, folder, resume=True, save_total_limit=1, save_steps=2, stop=7)
     assert resumed.samples == {7: unbroken.samples[7]}
-    assert ["checkpoint-10" in resumed.warnings[0], str(data) in resumed.warnings[1]] == [True, True]
-    assert "trainer_state.json has changed" in resumed.warnings[2]
+    for cause in ("checkpoint-10", str(data), "trainer_state.json has changed"):
+        assert any(cause in warning for warning in resumed.warnings[:-1]), cause
     # A manifest that is not seen proves nothing, so that data stays.
     assert folders(folder) == ["checkpoint-10", "checkpoint-7"] and "unified-ckpt clean" in resumed.warnings[-1]
 
