@@ -3,7 +3,9 @@
 Threads stand in for processes, so each gets its own registry, and every eight share a host name.
 """
 
+import json
 import multiprocessing
+import os
 import socket
 import sys
 import threading
@@ -119,6 +121,10 @@ def run_rank(rank, size, port, folder, saves):
 
 def run_ranks(ranks, *arguments):
     give_threads_their_own_state()
+    # Each thread that waits for the interpreter's lock wakes this often, and a thousand would do little else.
+    sys.setswitchinterval(1)
+    # The store's one thread goes first, as it would on a machine of its own.
+    os.nice(10)
     with ThreadPoolExecutor(len(ranks)) as pool:
         return list(pool.map(lambda rank: run_rank(rank, *arguments), ranks))
 
@@ -141,3 +147,7 @@ def measure(folder, size, rounds):
         figures[f"coordination: {what}"] = [[turn[number]] for turn in later]
         figures[f"coordination: {what}, first save"] = [[first[number]]]
     return figures
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], size=int(sys.argv[2]), rounds=int(sys.argv[3]))))

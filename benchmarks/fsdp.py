@@ -1,5 +1,9 @@
 """An FSDP2 job beside torch.distributed.checkpoint (DCP): on the disk, on a slow disk, and in a distant bucket."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import fsspec
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -10,6 +14,8 @@ import unified_ckpt
 from benchmarks.jobs import new_fsdp_job
 from benchmarks.measuring import emptied, everyones, sync
 from benchmarks.slow_storage import slow_disk
+from unified_ckpt.storage import open_store
+from unified_ckpt.storage.remote import PART_BYTES
 
 THREADS = 4  # DCP's default is 1, which is slower
 
@@ -64,6 +70,22 @@ def saving_to_a_bucket(figures, folder, settings):
         forget(f"{settings.url}/ours")
         with figures.measure("S3 save: ours"):
             unified_ckpt.save(f"{settings.url}/ours", *job)
+        fsspec.filesystem("s3").invalidate_cache()
+        nbytes = fsspec.filesystem("s3").du(f"{settings.url}/ours")
+        bare_upload(figures, f"{settings.url}/bare", nbytes // dist.get_world_size())
+
+
+def bare_upload(figures, url, nbytes):
+    """The server's ceiling: parts from one buffer, several at a time, with no copy and no commit of ours."""
+    store, part = open_store(url), os.urandom(PART_BYTES)
+    service, key = store.service, store.key(str(dist.get_rank()))
+    store.entries()  # connects
+    with figures.measure("S3 save: bare uploads"), ThreadPoolExecutor(8) as pool:
+        upload = service.begin(key, "note")
+        parts = [part[: nbytes - start] for start in range(0, nbytes, PART_BYTES)]
+        receipts = pool.map(partial(service.put_part, key, upload), range(1, len(parts) + 1), parts)
+        service.complete(key, upload, "note", list(receipts))
+    forget(url)
 
 
 def resuming_from_a_bucket(figures, folder, settings):

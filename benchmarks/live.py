@@ -26,7 +26,7 @@ from benchmarks import report
 
 # The groups of rows that can run under a launcher, and those that need all ranks on one machine or use none.
 ON_ANY_CLUSTER = ["engine", "trainer", "fsdp"]
-ON_ONE_MACHINE = ["slow", "s3", "scale", "export"]
+ON_ONE_MACHINE = ["slow", "s3", "export", "scale"]
 # What the ranks get to know.
 SETTINGS = ("millions", "stage", "rounds", "tokens", "rest", "tracker")
 
@@ -128,9 +128,12 @@ class Benchmark:
             self._phase("fsdp.resuming_from_a_bucket", self.args.resume_ranks, folder, variables)
 
     def scale(self, folder):
-        from benchmarks import coordination, scale
+        from benchmarks import scale
 
-        self.figures |= coordination.measure(folder, self.args.light_ranks, self.args.rounds)
+        command = [sys.executable, "-m", "benchmarks.coordination", folder, self.args.light_ranks, self.args.rounds]
+        # torch may warn once for each connection.
+        quiet = os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+        self.figures |= json.loads(subprocess.check_output(list(map(str, command)), env=quiet))
         self.figures["70B: largest share"] = [[scale.largest_share_of_the_model_file(1024)]]
 
     def export(self, folder):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import deepspeed
 import torch
 import torch.distributed as dist
+import transformers
 
 import unified_ckpt
 from benchmarks.jobs import DEVICE
@@ -39,6 +40,7 @@ def main(phase, settings):
     warnings.simplefilter("ignore")
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would have to be compiled
+    transformers.logging.disable_progress_bar()
     unified_ckpt.enable()
     store, figures = join(phase), Figures(settings.rest)
     module, function = phase.split(".")

@@ -50,6 +50,7 @@ CONTESTS = [
     Contest("FSDP2: resume on a new size", "DCP", "FSDP2 resume: DCP", "FSDP2 resume: ours"),
     Contest("FSDP2: save at 0.3 GB/s", "DCP", "slow save: DCP", "slow save: ours", 0.95),
     Contest("S3 at 30 ms: save", "DCP through fsspec", "S3 save: DCP", "S3 save: ours", 2),
+    Contest("S3 at 30 ms: save", "Bare uploads", "S3 save: bare uploads", "S3 save: ours"),
     Contest("S3 at 30 ms: resume on a new size", "DCP through fsspec", "S3 resume: DCP", "S3 resume: ours", 2),
     Contest("`export --model`", "`zero_to_fp32.py`", "zero_to_fp32.py", "export --model", 2),
 ]

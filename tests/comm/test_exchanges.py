@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -56,6 +57,7 @@ def test_a_later_save_takes_four_exchanges_and_follows_a_change_on_one_rank(tmp_
     assert run_ranks(3, work) == [2 * 4] * 3
 
 
+@pytest.mark.slow
 def test_guessed_work_gives_what_real_exchanges_give():
     def total(values):
         if None in values:
@@ -90,6 +92,7 @@ def test_guessed_work_gives_what_real_exchanges_give():
     run_ranks(2, work)
 
 
+@pytest.mark.slow
 def test_a_rank_that_misses_the_commit_deletes_nothing(tmp_path, monkeypatch):
     """Rank 1 gives up on a slow rank 0, and later sleeps through its answer. Rank 0 commits both times."""
     monkeypatch.setattr("unified_ckpt.comm.messages._GRACE_SECONDS", 0.1)

@@ -63,7 +63,8 @@ def assert_same_model_files(ours, stock):
             torch.testing.assert_close(load_file(ours / name), load_file(stock / name), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("make_model", [models.llama, pytest.param(models.mixtral, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("make_model", [models.llama, models.mixtral])
 def test_many_ranks_write_stocks_files(tmp_path, make_model):
     def work():
         lower_the_shard_size("2KB")

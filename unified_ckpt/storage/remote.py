@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import re
 from collections import deque
@@ -167,8 +168,8 @@ class _Parts:
         self._store, self._name, self._upload = store, name, upload
         self._part_bytes = _part_bytes(size)
         self._numbers = itertools.count(start // self._part_bytes + 1)
-        # What has not yet filled a part.
-        self.held = bytearray()
+        # What has not yet filled a part. Unlike a bytearray, it becomes `bytes` without a copy.
+        self.held = io.BytesIO()
         self._pending: deque[Future[Any]] = deque()
         self._receipts: list[Any] = []
         self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "unified_ckpt-upload")
@@ -176,10 +177,9 @@ class _Parts:
     def write(self, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
-            room = self._part_bytes - len(self.held)
-            self.held += rest[:room]
-            rest = rest[room:]
-            if len(self.held) == self._part_bytes:
+            count = self.held.write(rest[: self._part_bytes - self.held.tell()])
+            rest = rest[count:]
+            if self.held.tell() == self._part_bytes:
                 self._send(leaving=_PARTS_IN_FLIGHT - 1)
 
     def flush(self) -> list[Any]:
@@ -190,14 +190,14 @@ class _Parts:
     def close(self) -> None:
         # Waits, because a part that lands after an abort would be kept and billed.
         self._pool.shutdown(cancel_futures=True)
-        self.held = bytearray()
+        self.held = io.BytesIO()
 
     def _send(self, leaving: int) -> None:
         with self._store.explained("write", self._name):
-            if self.held:
-                part = (self._store.key(self._name), self._upload(), next(self._numbers), bytes(self.held))
+            if self.held.tell():
+                part = (self._store.key(self._name), self._upload(), next(self._numbers), self.held.getvalue())
                 self._pending.append(self._pool.submit(self._store.service.put_part, *part))
-                self.held.clear()
+                self.held = io.BytesIO()
             while len(self._pending) > leaving:
                 self._receipts.append(self._pending.popleft().result())
 
@@ -250,7 +250,7 @@ class _Upload(_Multipart, Sink):
         if self._upload is not None:
             return super().publish()
         with self._store.explained("write", self._name):
-            self._service.put(self._key, bytes(self._parts.held))
+            self._service.put(self._key, self._parts.held.getvalue())
 
     def abort(self) -> None:
         self._parts.close()

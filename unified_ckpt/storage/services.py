@@ -19,6 +19,7 @@ import fsspec
 from unified_ckpt.errors import OptionError, StorageError
 
 IN_FLIGHT = 16
+_SMALL_BYTES = 1 << 20
 _MOST_COMPOSED = 32  # Cloud Storage's limit on the sources of one request
 # In place of botocore's defaults. The user's AWS_* variables and ~/.aws/config still go over these.
 _AWS_DEFAULTS = {
@@ -136,7 +137,8 @@ class S3(Service):
             return b""
 
     def put(self, key: str, data: bytes) -> None:
-        self._call("put_object", Key=key, Body=data)
+        # botocore makes a stream of `bytes`, and spends a round trip on asking whether it may send a stream.
+        self._call("put_object", Key=key, Body=bytearray(data) if len(data) <= _SMALL_BYTES else data)
 
     def begin(self, key: str, note: str) -> str:
         return self._call("create_multipart_upload", Key=key, Metadata=_stamp(note))["UploadId"]
