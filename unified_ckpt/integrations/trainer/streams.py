@@ -87,7 +87,8 @@ class TrackedStream:
         dispatches = isinstance(loader, DataLoaderDispatcher)
         joins = dispatches and not (loader.split_batches or getattr(loader, "submesh_tp", None))
         # The ranks that split the stream, and those that rank 0 hands it out to.
-        self.ranks, self._receivers = (1, loader.state.num_processes) if dispatches else (ranks, 1)
+        self.ranks = 1 if dispatches else ranks
+        self._receivers: int = loader.state.num_processes if dispatches else 1
         self._batches_per_micro_batch = self._receivers if joins else 1
         self._is_read_here = not dispatches or loader.state.process_index == 0
         # Kept for all epochs, since its workers may be persistent.
