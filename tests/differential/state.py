@@ -21,6 +21,9 @@ def whole_state(trainer):
             "state": {f"{slot}/{names[param]}": value for param, slot, value in by_parameter},
             "param_groups": optimizer.param_groups,
         }
+        # Between steps ZeRO-3 empties the groups, so a schedule-free optimizer's `eval()` moves nothing but this flag.
+        if trainer.model_wrapped.zero_optimization_stage() == 3:
+            kept["param_groups"] = [group | {"train_mode": None} for group in optimizer.param_groups]
     else:
         kept = optimizer.state_dict()
     kept = kept | {"param_groups": _settings(kept.get("param_groups", []))}
@@ -48,7 +51,8 @@ def bound_to_shards(trainer):
         for slot, value in optimizer.state.get(master, {}).items():
             is_array = torch.is_tensor(value) and value.numel() > 1
             elementwise = is_array and value.shape == master.shape and type(value) is torch.Tensor
-            if partitioned and is_array and not elementwise:
+            # A list may describe the partition's shape, as SOAP's does, which has an entry for each dimension.
+            if partitioned and (isinstance(value, list) or (is_array and not elementwise)):
                 bound.add(str(slot))
             elif isinstance(value, DTensor) and type(value.to_local()) is not torch.Tensor:
                 bound.add(str(slot))  # quantized in blocks of its shard
