@@ -20,7 +20,7 @@ from tests.support import models
 from tests.support.engines import Layout, make_engine, train
 from tests.support.imported import BLOOM, assert_holds, expected
 from tests.support.lossy import assert_rounded
-from tests.support.manual import blocks
+from tests.support.manual import NOT_RUN, blocks
 from tests.support.oracle import assert_same_state, engine_state, torch_state
 from tests.support.plain import train_plain, wrapped
 from tests.support.ranks import run_ranks
@@ -29,23 +29,6 @@ from tests.support.trainers import Samples, arguments, run_trainer, saved_state,
 from tests.support.writers import EMBEDDING, SLOTS, random_model
 from unified_ckpt.importers import FORMATS
 
-NOT_RUN = {
-    ("README", "pip install ."): "It installs, and starts this suite. test_packaging.py and .ci/run do the same.",
-    ("README", "llamafactory-cli"): "It needs the framework's own environment. tests/frameworks runs it there.",
-    ("contributing", "scripts/setup.sh"): "It starts this suite.",
-    ("contributing", "tests.soak"): "It takes many minutes. test_soak.py and test_model.py run fewer rounds.",
-    ("contributing", "tests.differential"): "It installs packages. test_sample.py runs some of the cases.",
-    ("contributing", "test-standin.sh"): "It compiles the stand-in. .ci/run ends with it.",
-    ("fast-recovery", "TCPStore"): "It serves until it is killed. tests/elastic_restarts.py runs it.",
-    ("fast-recovery", "torchrun"): "It needs several nodes. tests/elastic_restarts.py runs it on CPUs.",
-    ("format", "unified_manifest.json"): "A listing of files.",
-    ("frameworks", "llamafactory-cli"): "It needs the framework's own environment. tests/frameworks runs it there.",
-    ("performance", "benchmarks.live"): "A benchmark, which takes minutes and gigabytes.",
-    ("reshard", "torchrun"): "It needs 8 GPUs and the reader's script. The tutorial does the same on CPUs.",
-    ("selftest", "torchrun"): "It needs 8 GPUs. tests/selftest runs it on CPUs.",
-    ("storage", "FSSPEC_S3"): "It needs Amazon's key service.",
-    ("trainer", "torchrun"): "It needs 8 GPUs and the reader's script. test_launchers.py runs all three on CPUs.",
-}
 TAKEN = []
 BUCKET = "s3://bucket"
 ON_CPU = partial(transformers.TrainingArguments, use_cpu=True, report_to=[])
