@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
+from unified_ckpt.conventions import sections
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state, state_by_name
 from unified_ckpt.fragment import Key
 from unified_ckpt.source import Source
@@ -61,7 +62,7 @@ class Checkpoint:
         self.path = source.path
         self.format = source.format
         self.step = source.catalog.step
-        self.world_size = source.catalog.world_size
+        self.world_size = sections.ranks_of_job(source)
         self.aliases: Mapping[str, str] = source.catalog.aliases
         self.lossy: Mapping[str, Any] = source.catalog.lossy.options()
         self.parts: Mapping[str, Checkpoint] = {name: Checkpoint(part) for name, part in source.parts.items()}

@@ -90,7 +90,7 @@ def test_ranks_that_call_get_their_own_state_back(tmp_path, options):
             for step in (2, 3):
                 loop.train(1)
                 loop.accelerator.save_state(tmp_path / "run" / str(step))
-            assert unified_ckpt.open(tmp_path / "run" / "3").weights
+            assert unified_ckpt.open(tmp_path / "run" / "3").world_size == 2
         with logged() as warnings:
             if seed > 1:
                 loop.accelerator.load_state(tmp_path / ("copy" if seed == 2 else "run/3"))

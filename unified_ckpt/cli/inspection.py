@@ -30,7 +30,7 @@ def inspect(source: Source) -> dict[str, Any]:
         "lossy": catalog.lossy.options() or None,
         **finiteness(source),
         "step": catalog.step,
-        "world_size": catalog.world_size,
+        "world_size": sections.ranks_of_job(source),
         "layout": catalog.layout,
         "optimizer": source.optimizer and _optimizer(source, source.optimizer),
         "weights": len(catalog.weights()),

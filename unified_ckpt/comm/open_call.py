@@ -37,7 +37,7 @@ class OpenCall:
 
     def post(self, stage: str, value: Any = None, error: Exception | None = None) -> None:
         """On rank 0."""
-        self._store.set(stage, marshal.dumps((value, error and describe(error))))
+        self._store.set(stage, marshal.dumps((value, describe(error) if error else None)))
 
     def wait_for_those_inside(self) -> None:
         """On rank 0, so that it does not end the job, or replace the save, under a rank that is known to be here."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unified_ckpt.fragment import OWNED
+from unified_ckpt.source import Source
 
 OPTIMIZER = "optimizer"  # the fields of an `OptimizerInfo`
 OPTIMIZER_HINTS = "optimizer/hints"  # the fields of `Hints`
@@ -34,6 +35,12 @@ OWNED_MODULE = OWNED + "module/"  # a prefix: what a module adds to its state di
 # Fields of DeepSpeed's dynamic loss scaler: what changes in a run, and what comes from the config.
 SCALER_PROGRESS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
+
+
+def ranks_of_job(source: Source) -> int:
+    """More than the checkpoint has files for, if the main process saved alone."""
+    alone = source.section(SAVED_ALONE)
+    return alone["processes"] if alone else source.catalog.world_size
 
 
 def loss_scale(scale: float, good_steps: int) -> dict[str, Any]:

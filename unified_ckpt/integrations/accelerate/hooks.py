@@ -213,7 +213,7 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
         hook(list(accelerator._models), source.path)
     trained, schedulers = prepared(accelerator)
     parts: dict[str, Any] = {name: model.job for name, model in trained.items() if name is not None}
-    alone = source.states().get(sections.SAVED_ALONE)
+    alone = source.section(sections.SAVED_ALONE)
     added = main_process.AddedState(comm, source, alone["processes"]) if alone else None
     parts |= schedulers if request.scheduler else {}
     loaded = load_all(comm, trained[None].job, parts, source, replace(request, rng=request.rng and not added))
