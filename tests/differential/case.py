@@ -32,8 +32,8 @@ class Subject:
     backends: tuple = BACKENDS
     # Whether training draws random numbers. Ranks get new streams on another rank count, so losses differ there.
     random: bool = False
-    # Whether the optimizer quantizes a shard's state or not by that shard's size, so that no other shards suit it.
-    quantizes_by_size: bool = False
+    # Whether a shard's size or shape decides if its state is quantized or factored, so that no other shards suit it.
+    state_follows_shard: bool = False
     # By backend, patterns for the files in which stock writes wrong values. Ours must exist, and may differ.
     wrong_in_stock: dict = field(default_factory=dict)
     # The backends on which the manual says that we refuse it before the first step.

@@ -173,7 +173,7 @@ def _training_faults(runs, resharded, goal):
 
 def _refusal_faults(case, saved, refused):
     bound = saved.bound_to_shards
-    if not bound and case.subject.quantizes_by_size and case.backend != "ddp":
+    if not bound and case.subject.state_follows_shard and case.backend != "ddp":
         bound = ["exp_avg", "state1"]
     if not bound:
         yield f"state that can be resharded was refused: {refused.refusal}"

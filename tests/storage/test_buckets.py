@@ -27,6 +27,7 @@ from unified_ckpt import CorruptCheckpointError, StorageError
 from unified_ckpt.storage import open_store, remote
 
 pytestmark = pytest.mark.slow
+MARKER = "_unified_run.json"
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,7 @@ def test_a_run_reshards_through_a_bucket_that_drops_connections(s3_url, s3_serve
         assert_continues(resume_run(Layout(3, 3), s3_url, large, used=False), unbroken, 1e-4)
     assert {way for way, _ in proxy.cuts} == {"request", "answer", "body"}
     names = sorted(os.path.basename(key) for key in s3_server.objects(s3_url))
-    assert names == ["latest", "optimizer.pt", "rank-00000.safetensors", "rank-00001.safetensors", MANIFEST]
+    assert names == [MARKER, "latest", "optimizer.pt", "rank-00000.safetensors", "rank-00001.safetensors", MANIFEST]
     assert not s3_server.uploads(s3_url)
     gathered = torch.load(io.BytesIO(s3_server.read(f"{s3_url}/global_step3/optimizer.pt")))
     assert torch.equal(gathered["state"]["embed.weight"]["exp_avg"], unbroken.state["exp_avg/embed.weight"])
@@ -86,7 +87,7 @@ def test_an_upload_that_never_gets_through_is_aborted_and_the_last_save_stands(s
 
 def test_a_killed_upload_is_aborted_by_the_next_job(s3_url, s3_server):
     def die_before_completing():
-        remote._Upload.publish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+        remote._Multipart.publish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
         unified_ckpt.save(f"{s3_url}/dead", torch.nn.Linear(2000, 1000))
 
     run_ranks(1, die_before_completing, may_die=True)
@@ -112,7 +113,8 @@ def test_overwriting_retention_and_fallback(s3_url, s3_server):
         return error_of(engine.load_unified, s3_url, "b"), resumed_step(engine, s3_url, states)
 
     states = run_ranks(2, save)[0]
-    assert Counter(key.partition("/")[0] for key in s3_server.objects(s3_url)) == {"a": 3, "b": 3, "latest": 1}
+    found = Counter(key.partition("/")[0] for key in s3_server.objects(s3_url))
+    assert found == {"a": 3, "b": 3, "latest": 1, MARKER: 1}
     key = damage()
     for (kind, message), step in run_ranks(2, resume):
         assert kind is CorruptCheckpointError and f"{s3_url}/{key}" in message and step == 2

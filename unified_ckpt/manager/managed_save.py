@@ -152,6 +152,9 @@ class ManagedSave:
         survey = Survey(
             comm, self._siblings, self._views.is_leader, naming=naming, also=[self._name], read_all=first_look
         )
+        folder = survey.folders.get(self._name) or Folder(self._name, self._folder)
+        if folder.denied:  # nothing tells what the save would replace
+            raise StorageError(folder.denied)
         if first_look:
             registry.take_stock(survey)
         last = max(survey.data_ids(), default="")
@@ -160,7 +163,6 @@ class ManagedSave:
         # the last one does. The others do not, or a job that is always killed in its first save would fill the disk.
         given_up = line.found_at_start if looked else survey.data_ids() - {last}
         left = leftovers.clear(survey, leftovers.find(survey, self._name, only_own=not tagged), given_up)
-        folder = survey.folders.get(self._name) or Folder(self._name, self._folder)
         return folder, [leftover for leftover in left if leftover.folder is folder]
 
     def _describe(self, left: list[Leftover]) -> Save:
