@@ -25,3 +25,7 @@ _MESSAGE = (
 def guard_outputs() -> list[Output]:
     torch.save({"python": (_MESSAGE,)}, buffer := io.BytesIO())
     return [Output.of_bytes(name, buffer.getvalue()) for name in GUARD_FILES]
+
+
+def is_guards_error(error: Exception) -> bool:
+    return _MESSAGE in str(error)

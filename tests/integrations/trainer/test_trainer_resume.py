@@ -1,9 +1,11 @@
 """With only the rank count or the backend changed, a resumed Trainer run is the same run."""
 
+import random
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from tests.support import models
 from tests.support.oracle import assert_same_state
@@ -178,6 +180,19 @@ def test_a_batch_sampler_that_only_extends_torchs_keeps_its_steps(tmp_path):
     resumed = resumed_copy(tmp_path, 3, 3, "ddp", before=use_it)
     assert_same_run(resumed, unbroken, after=3)
     assert not any("may repeat" in line for line in resumed.warnings)
+
+
+def test_a_subclass_that_reads_stocks_generator_file_itself_resumes_exactly(tmp_path):
+    class ReadsItself(Trainer):
+        def _load_rng_state(self, checkpoint):
+            random.setstate(torch.load(f"{checkpoint}/rng_state.pth")["python"])
+
+        def training_step(self, *args):
+            return super().training_step(*args) + torch.rand(())
+
+    unbroken = run_trainer(1, tmp_path / "run", "plain", trainer_class=ReadsItself)
+    resumed = resumed_copy(tmp_path, 3, 1, "plain", trainer_class=ReadsItself)
+    assert_same_run(resumed, unbroken, after=3, tolerance=0)
 
 
 def test_persistent_workers_do_not_change_a_later_epochs_order(tmp_path):

@@ -25,7 +25,7 @@ from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.trainer import fast_saves, folders, requeue, saving
+from unified_ckpt.integrations.trainer import fast_saves, folders, own_rng_loader, requeue, saving
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.fallback import Fallback
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
@@ -135,6 +135,7 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
             found = _find(session, resume_from_checkpoint)
         if found:
             stack.enter_context(session.resuming(*found))
+            stack.enter_context(own_rng_loader.served(session))
             resume_from_checkpoint = _trainer_folder(found[0])
         trainer._unified_session = session if session.saves or session.source else None
         if trainer._unified_session:

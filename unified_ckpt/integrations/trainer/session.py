@@ -86,6 +86,7 @@ class Session:
         # Whether the job is built and loaded, and the patches that last until then.
         self.begun = False
         self.until_begun = Patches()
+        self.rng_restored = False
         # Whether a SIGTERM ended the run.
         self.preempted = False
         # Under Transformers before 5.3, what stands in for the training loader.
@@ -239,6 +240,7 @@ class Session:
             pacing.fast_forward(job.scheduler, int(position.schedule_at))
 
     def restore_rng(self) -> None:
+        self.rng_restored = True
         if self.match is not None:
             self.job().restore_rng(self.match)
 
