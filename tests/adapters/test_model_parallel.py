@@ -44,8 +44,6 @@ CASES = {
     "moe": (MOE, Grid(2, dp=2, ep=2), [Grid(dp=3, ep=3), Grid(0, ep=1)]),
     "autoep": (mixtral, Grid(2, dp=3, ep=3), [Grid(3, dp=2, ep=2), Grid()]),
     "autoep-from-none": (mixtral, Grid(None), [Grid(0, dp=2, ep=2)]),
-}
-MORE_CASES = {
     "autotp-dp": (llama, Grid(2, dp=2, tp=2), [Grid(3, dp=3)]),
     "autotp-fused": (phi3, Grid(tp=2, tp_config=FUSED), [Grid(tp=4, tp_config=FUSED_3D), Grid()]),
     "pipeline-tp": (Hand(layers=4), Grid(pp=4, method="type:Block"), [Grid(tp=2, pp=2)]),
@@ -71,12 +69,20 @@ MORE_CASES = {
     "autoep-modules": (deepseek_with_a_module_each, Grid(2, dp=2, ep=2), [Grid(0, dp=3, ep=3)]),
     "autoep-transposed": (transposed_mixtral, Grid(2, dp=4, ep=2), [Grid(3, dp=3, ep=3)]),
 }
+QUICK = {"autotp", "hand", "pipeline", "moe"}
+# Close to a case that CI runs.
+EXHAUSTIVE = {
+    *("autotp-from-none", "autotp-bf16", "autotp-tied-uneven", "hand-dp", "hand-bf16", "pipeline-dp", "pipeline-tp"),
+    *("moe-dp", "autoep-dp", "autoep-bf16"),
+}
+
+
+def marks_of(name):
+    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.exhaustive] * (name in EXHAUSTIVE)
 
 
 @pytest.mark.parametrize(
-    "make_model, saved, others",
-    [pytest.param(*case, id=name) for name, case in CASES.items()]
-    + [pytest.param(*case, id=name, marks=pytest.mark.slow) for name, case in MORE_CASES.items()],
+    "make_model, saved, others", [pytest.param(*case, id=name, marks=marks_of(name)) for name, case in CASES.items()]
 )
 def test_resumed_run_matches_the_unbroken_one(tmp_path, make_model, saved, others):
     assert_resumes(tmp_path, make_model, saved, others)

@@ -189,6 +189,7 @@ print((kib("VmHWM") - before) // 1024)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_several_gigabytes_convert_in_bounded_memory(tmp_path):
     # The embedding alone is 640 MiB. All tensors are windows on one buffer, which keeps the writer small.
     shapes = bloom_shapes(layers=2, hidden=2048, rows=81920)

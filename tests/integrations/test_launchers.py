@@ -15,7 +15,13 @@ from tests.support.trainers import deepspeed_config, saved_state
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("sft, legs", [("0", [("deepspeed", 1, 4), ("accelerate", 3, 6)]), ("1", [("torchrun", 3, 6)])])
+@pytest.mark.parametrize(
+    "sft, legs",
+    [
+        ("0", [("deepspeed", 1, 4), ("accelerate", 3, 6)]),
+        pytest.param("1", [("torchrun", 3, 6)], marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_script_that_never_imports_the_package_resumes_on_other_ranks(tmp_path, sft, legs):
     (tmp_path / "zero.json").write_text(json.dumps(deepspeed_config(3)))
     flags = "--unified_checkpoint --deepspeed zero.json --use_cpu --max_steps 6 --save_steps 2 --logging_steps 1"
@@ -33,6 +39,7 @@ def test_a_script_that_never_imports_the_package_resumes_on_other_ranks(tmp_path
         assert unified_ckpt.open(tmp_path / "moved").world_size == ranks
 
 
+@pytest.mark.exhaustive
 def test_the_demo_with_a_pretrained_model():
     printed = run(sys.executable, "examples/demo.py", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--block_size=8")
     print(printed)
@@ -47,6 +54,7 @@ def test_the_engine_example(tmp_path):
     assert names_in(tmp_path) == ["global_step15", "global_step20", "latest"]
 
 
+@pytest.mark.exhaustive
 def test_the_lora_example(tmp_path):
     run(*launcher("torchrun", 2), "examples/lora_scores.py", "train", tmp_path)
     scores = re.findall(r"^score (\S+)", run(sys.executable, "examples/lora_scores.py", "score", tmp_path), re.M)

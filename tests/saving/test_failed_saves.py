@@ -45,7 +45,12 @@ def assert_holds_only(folder, tag, world):
 
 
 @pytest.mark.parametrize(
-    "tag, victim", [("old", 1), *(pytest.param(tag, 0, marks=pytest.mark.slow) for tag in ("old", "new"))]
+    "tag, victim",
+    [
+        ("old", 1),
+        pytest.param("old", 0, marks=pytest.mark.slow),
+        pytest.param("new", 0, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+    ],
 )
 def test_each_storage_operation_fails_in_turn(tmp_path, tag, victim):
     folder, copy = tmp_path / "run", tmp_path / "copy"

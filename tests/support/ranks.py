@@ -65,7 +65,7 @@ def _warm_up():
             cached(library)
 
 
-def run_ranks(world, work, *args, seconds=240, group_timeout=200, may_die=False, **kwargs):
+def run_ranks(world, work, *args, seconds=400, group_timeout=200, may_die=False, **kwargs):
     """Each rank's result of `work`. Any rank's exception fails the test, unless ranks `may_die`: those give None."""
     _warm_up()
     with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:

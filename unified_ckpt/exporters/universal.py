@@ -162,6 +162,11 @@ def _optimizer_state(optimizer: OptimizerInfo, state: dict[str, Any], variant: V
     names = [list(group["params"]) for group in optimizer.groups]
     groups = [{**group, "params": [number]} for number, group in enumerate(optimizer.groups)]
     content: dict[str, Any] = {"ds_version": _RELEASE, "param_groups": groups, "param_group_param_names": names}
+    if groups and not any(group.keys() - {"params", "step"} or group.get("step") for group in groups):
+        # No optimizer was saved. DeepSpeed lets one of the job's groups take several of these, but none share one.
+        alone = [[name] for members in names for name in members]
+        content |= {"param_groups": [groups[0] | {"params": [number]} for number in range(len(alone))]}
+        content |= {"param_group_param_names": alone}
     if Variant.STAGE_3 in variant:
         # Stage 3 may give one object to all its sub groups, each of which would advance a tensor. A number stays one.
         steps = [state.get(members[0], {}).get("step", 0) if members else 0 for members in names]
