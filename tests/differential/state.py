@@ -1,6 +1,7 @@
 """A Trainer's whole state under any optimizer, found without the package's adapters."""
 
 import numbers
+from collections import deque
 
 import deepspeed
 import torch
@@ -51,8 +52,8 @@ def bound_to_shards(trainer):
         for slot, value in optimizer.state.get(master, {}).items():
             is_array = torch.is_tensor(value) and value.numel() > 1
             elementwise = is_array and value.shape == master.shape and type(value) is torch.Tensor
-            # A list may describe the partition's shape, as SOAP's does, which has an entry for each dimension.
-            if partitioned and (isinstance(value, list) or (is_array and not elementwise)):
+            # A container may describe the partition's shape, as SOAP's list does with an entry for each dimension.
+            if partitioned and (isinstance(value, list | deque) or (is_array and not elementwise)):
                 bound.add(str(slot))
             elif isinstance(value, DTensor) and type(value.to_local()) is not torch.Tensor:
                 bound.add(str(slot))  # quantized in blocks of its shard

@@ -155,6 +155,8 @@ class ManagedSave:
         folder = survey.folders.get(self._name) or Folder(self._name, self._folder)
         if folder.denied:  # nothing tells what the save would replace
             raise StorageError(folder.denied)
+        if not survey.complete and self._views.is_leader:
+            self._folder.entries()  # raises if the fault, such as a missing bucket, is not just the parent's
         if first_look:
             registry.take_stock(survey)
         last = max(survey.data_ids(), default="")

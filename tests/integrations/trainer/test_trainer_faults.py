@@ -130,7 +130,7 @@ def test_a_run_in_a_bucket_resumes_on_machines_with_nothing(unbroken, s3_url, s3
     assert_resumed(merged(records), unbroken, 4)
     assert proxy.cuts and not files_under(tmp_path)
     keys = s3_server.objects(s3_url)
-    assert {key.partition("/")[0] for key in keys} == {"checkpoint-4", "checkpoint-6"}
+    assert {key.partition("/")[0] for key in keys} == {"_unified_run.json", "checkpoint-4", "checkpoint-6"}
     assert "checkpoint-6/model.safetensors" in keys
 
 
