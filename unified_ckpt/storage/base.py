@@ -156,6 +156,8 @@ class Store(ABC):
 
     def check_writable(self) -> None:
         """Raise a StorageError unless a save could be committed here. The folder need not exist, and is not made."""
+        # A save needs the listing too. And some servers would answer the write by making a misspelt bucket.
+        self.entries()
         name = unpublished_name("probe")
         self.write(name, b"")
         self.remove(name)
