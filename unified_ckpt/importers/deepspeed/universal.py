@@ -24,7 +24,7 @@ def read(source: Imported, names: Collection[str]) -> None:
     models, model = by_rank[0], by_rank[0][0]
     named = tag_folder.module_of(source, models)
     small = source.load("zero/optimizer_state.pt")
-    named.groups, shapes = _groups(source, small["param_groups"], [others[0]["param_shapes"] for others in by_rank])
+    named.groups, shapes = _groups(source, _saved_groups(small, model), [others[0]["param_shapes"] for others in by_rank])
     _read_parameters(source, named, shapes, _stage3_steps(small, model))
     if by_rank[1:] and (frozen := [name for name, weight in named.weights.items() if weight.role == "frozen"]):
         raise UnsupportedError(
@@ -37,6 +37,13 @@ def read(source: Imported, names: Collection[str]) -> None:
     tag_folder.describe(source, models, zero.stage_of(small))
     source.catalog.world_size *= len(by_rank)
     source.sections |= zero.loss_scale(small)
+
+
+def _saved_groups(small: dict[str, Any], model: dict[str, Any]) -> list[dict[str, Any]]:
+    """Our export of a checkpoint with no optimizer repeats one group for each parameter, to fit any job's groups."""
+    groups = small["param_groups"]
+    is_repeated = all(group.keys() <= {"params", "step"} for group in groups)
+    return groups[: len(model["param_shapes"])] if is_repeated else groups
 
 
 def _stage3_steps(small: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
