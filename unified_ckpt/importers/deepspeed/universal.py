@@ -24,7 +24,9 @@ def read(source: Imported, names: Collection[str]) -> None:
     models, model = by_rank[0], by_rank[0][0]
     named = tag_folder.module_of(source, models)
     small = source.load("zero/optimizer_state.pt")
-    named.groups, shapes = _groups(source, _saved_groups(small, model), [others[0]["param_shapes"] for others in by_rank])
+    named.groups, shapes = _groups(
+        source, _saved_groups(small, model), [others[0]["param_shapes"] for others in by_rank]
+    )
     _read_parameters(source, named, shapes, _stage3_steps(small, model))
     if by_rank[1:] and (frozen := [name for name, weight in named.weights.items() if weight.role == "frozen"]):
         raise UnsupportedError(
