@@ -19,6 +19,7 @@ def flip(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage, words",
     [
@@ -36,6 +37,7 @@ def test_a_damaged_file_is_named_on_every_rank(tmp_path, damage, words):
         assert kind is unified_ckpt.CorruptCheckpointError and str(file) in message and words in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_job_that_was_half_loaded_cannot_step_or_save_until_a_load_succeeds(tmp_path, stage):
     save_run(Layout(2, 2), tmp_path / "bad")

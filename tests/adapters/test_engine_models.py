@@ -82,6 +82,7 @@ def test_what_differs_by_rank_returns_to_its_rank_or_comes_from_the_first(tmp_pa
     assert len({draw for *_, draws in moved for draw in draws}) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("only", [{"load_module_only": True}, {"load_optimizer_states": False}])
 def test_a_weights_only_load_sets_the_masters(tmp_path, stage, only):
@@ -100,6 +101,7 @@ def test_a_weights_only_load_sets_the_masters(tmp_path, stage, only):
     assert steps == (1 if "load_module_only" in only else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved, resumed", [(Layout(2, 2, "bf16"), Layout(3, 3, "bf16")), (Layout(2, 3, "bf16"), Layout(3, 1, "bf16"))]
 )
@@ -136,6 +138,7 @@ def test_frozen_weights_can_be_left_out(tmp_path):
     assert_continues(resume_run(Layout(3, 2), tmp_path, lora), unbroken, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stage, precision, wrapper",
     [(0, "fp32", "NoneType"), (0, "bf16", "BF16_Optimizer"), (3, "bf16", "DeepSpeedZeRoOffload")],

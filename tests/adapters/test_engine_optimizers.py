@@ -28,6 +28,7 @@ from tests.support.plain import following, train_plain
 from tests.support.ranks import error_of, logged, run_ranks
 
 
+@pytest.mark.slow
 def test_a_group_with_fewer_elements_than_ranks(tmp_path):
     def groups(model):
         return [{"params": [model.gain], "lr": 0.1}, {"params": [p for p in model.parameters() if p is not model.gain]}]
@@ -98,6 +99,7 @@ class StepInGroups(torch.optim.Optimizer):
 StepInGroups.__name__ = "FusedAdam"
 
 
+@pytest.mark.slow
 def test_a_step_that_is_kept_in_the_groups(tmp_path):
     layout = Layout(2, 0, "bf16", optimizer=StepInGroups)
     unbroken = save_run(layout, tmp_path / "a")
@@ -121,6 +123,7 @@ def test_fused_adam_at_stage_0_counts_on_its_last_parameter_only(tmp_path):
     assert sharded.state["step/gain"] == 3 and sharded.losses == pytest.approx(unbroken.losses, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_adafactor_is_exact_where_it_is_cut_alike_and_refused_elsewhere(tmp_path, stage):
     adafactor = functools.partial(Adafactor, lr=1e-2, relative_step=False)
@@ -223,6 +226,7 @@ def test_counters_loss_scale_and_client_state_return_through_the_stock_methods(t
     assert (tmp_path / "latest").read_text() == "global_step7"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

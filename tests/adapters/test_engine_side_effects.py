@@ -16,6 +16,7 @@ from tests.support.releases import before
 ON = {"unified_checkpoint": True}
 
 
+@pytest.mark.slow
 def test_save_checkpoint_in_mid_accumulation_holds_the_last_step(tmp_path):
     def work():
         for stage in (0, 2, 3):

@@ -131,6 +131,7 @@ def test_an_autotp_layer_with_no_true_map_is_refused(tmp_path):
     assert kind is UnsupportedError and "0.weight" in message and "partition_config" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "grid, name, change",
     [(Grid(0, tp=2), "1.norm.weight", 1e-6), (Grid(dp=2, pp=2), "tied_modules.embed.weight", 0.5)],
@@ -264,6 +265,7 @@ def test_tensor_parallel_ranks_draw_the_same_random_numbers(tmp_path):
         assert first == second and third == fourth and first[0] != third[0] and first[1] != third[1]
 
 
+@pytest.mark.slow
 def test_dtensors_in_any_placement_are_stored_whole(tmp_path):
     kinds = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2), _StridedShard(1, split_factor=3)]
     pairs = [(first, second) for first in kinds for second in kinds]

@@ -73,6 +73,7 @@ def resume_exactly(root, cases, **options):
     return losses
 
 
+@pytest.mark.slow
 def test_scalars_and_settings_that_differ_by_rank_return_to_each_and_are_refused_on_another_cut(tmp_path):
     cases = [(2, optimizers.NovoGrad), (3, optimizers.NovoGrad), ("fsdp2", optimizers.NovoGrad)]
     losses = run_ranks(2, resume_exactly, tmp_path, cases)[0]
@@ -116,6 +117,7 @@ def test_a_moment_that_is_a_single_zero_on_one_rank(tmp_path):
     assert run_ranks(2, work) == [[1], [0]]
 
 
+@pytest.mark.slow
 def test_what_an_optimizer_adds_to_its_state_dict_returns_on_any_layout(tmp_path):
     cases = [("ddp", optimizers.Warm), (2, optimizers.hooked), (3, optimizers.Warm)]
     losses = run_ranks(2, resume_exactly, tmp_path, cases, async_save=True)[0]

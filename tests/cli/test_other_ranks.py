@@ -29,6 +29,7 @@ def saved(tmp_path_factory):
     return root, run_ranks(2, lambda: [unbroken(root, *case) for case in CASES])[0]
 
 
+@pytest.mark.slow
 def test_the_forecast_is_what_a_load_then_does(saved):
     def refusal(case):
         try:

@@ -35,6 +35,7 @@ def counted_exchanges():
         yield exchange
 
 
+@pytest.mark.slow
 def test_a_later_save_takes_four_exchanges_and_follows_a_change_on_one_rank(tmp_path):
     def work():
         engine, other = scheduled_engine(Layout(3, 3, "bf16"), 1), scheduled_engine(Layout(3, 3, "bf16"), 2)

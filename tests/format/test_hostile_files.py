@@ -102,6 +102,7 @@ def is_accepted(folder, state):
     return True
 
 
+@pytest.mark.slow
 def test_mutated_manifests(original, folder):
     manifest, outcomes = read_manifest(folder), []
     write_signed(folder, manifest)

@@ -150,6 +150,7 @@ def dcp_run(request, tmp_path_factory):
     return folder, run_ranks(3, work)[0]
 
 
+@pytest.mark.slow
 def test_a_dcp_folder_opens_and_loads(dcp_run):
     folder, state = dcp_run
     assert_same_state(opened_state(folder.parent), state, skip=["live/"])

@@ -62,6 +62,7 @@ class Job:
         return {f"{key} of {n}": value for n, pair in pairs for key, value in torch_state(*pair).items()}
 
 
+@pytest.mark.slow
 def test_any_arrangement_of_optimizers_goes_from_two_ranks_to_three(tmp_path):
     def work(seed):
         losses = {}

@@ -18,6 +18,7 @@ from tests.support.ranks import run_ranks
 from unified_ckpt.storage import LocalStore
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "replicas, shards, precision", [(3, 1, "exact"), (2, 2, "exact"), (3, 2, "exact"), (2, 1, "int8")]
 )

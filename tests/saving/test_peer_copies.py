@@ -112,6 +112,7 @@ def test_trainer_goes_on_without_the_first_node_and_every_node_has_the_small_fil
     assert names_in(tmp_path / "b/run") == names_in(tmp_path / "c/run") == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_memory, dtype", [(True, torch.float32), (False, torch.float64)])
 def test_each_block_comes_from_a_copy_in_which_it_is_good(tmp_path, monkeypatch, in_memory, dtype):
     """Bytes go from a mapping straight into place, or through a bucket on both sides."""

@@ -102,6 +102,7 @@ def load_and_double_the_rate(engine, *args):
     engine.optimizer.param_groups[0]["lr"] *= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target, fault, expected",
     [
@@ -143,6 +144,7 @@ def test_a_folder_that_one_node_does_not_see_is_named(tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_it_passes_on_node_local_disks_when_told_of_them(tmp_path):
     report = report_of(on_nodes(tmp_path, "aab", lambda: selftest("runs", node_local=True)))
     assert report["passed"] and "restart on 2 of 3 rank(s)" in [check["name"] for check in report["checks"]]

@@ -35,6 +35,7 @@ def killed(tmp_path_factory):
     return folders
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["auto_resume", "get_last_checkpoint", "the highest folder"])
 @pytest.mark.parametrize("step", [2, 4])
 def test_after_a_kill_in_mid_save(unbroken, killed, tmp_path, step, how):

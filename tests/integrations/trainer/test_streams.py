@@ -131,6 +131,7 @@ def test_two_workers_go_on_exactly_on_any_rank_count_and_after_each_resume(tmp_p
     assert len(runs.again(10, world=2, of="second", name="third")) <= 3 * 2 * 2 and not runs.last.warnings
 
 
+@pytest.mark.slow
 def test_the_workers_random_numbers_and_the_padding_of_the_last_batch_are_the_unbroken_runs(tmp_path):
     # One worker runs out early, the epoch has an odd number of rows, and the next epoch has another order.
     write_shards(tmp_path / "data", "json", [24, 40, 6, 43])

@@ -32,6 +32,7 @@ def assert_holds(model, state):
         assert torch.equal(param, state[f"live/{name}"]), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_model, backend, settings",
     [(models.mixtral, "zero3", {}), (models.gpt2, "fsdp2", {}), (models.llama, "zero2", {"bf16": True})],
@@ -48,6 +49,7 @@ def test_from_pretrained_opens_a_checkpoint(tmp_path, make_model, backend, setti
     unified_ckpt.open(tmp_path).verify()
 
 
+@pytest.mark.slow
 def test_lora_under_zero3_saves_a_whole_adapter_and_no_base(tmp_path):
     settings = {"make_model": lambda: models.lora(base_seed=5), "max_steps": 6}
     unbroken = run_trainer(2, tmp_path / "run", "zero3", **settings)
@@ -110,6 +112,7 @@ BEST = {"trainer_class": best_at(4), "load_best_model_at_end": True, "eval_strat
 BEST |= {"save_steps": 2, "max_steps": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend, only_model", [("zero3", False), ("zero3", True), ("fsdp2", True), ("ddp", False)])
 def test_the_best_weights_are_live_at_the_end(tmp_path, backend, only_model):
     keywords = {"eval_dataset": Samples(4)}
@@ -162,6 +165,7 @@ def test_resuming_from_nothing_is_an_error(tmp_path):
         assert run_ranks(1, error_of, fit, tmp_path, resume=resume)[0][0] is unified_ckpt.CheckpointNotFoundError
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_rank_saves_at_the_next_step_boundary(tmp_path):
     class Signal(TrainerCallback):
         def on_substep_end(self, args, state, control, **_):
