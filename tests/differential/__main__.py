@@ -9,15 +9,14 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from tests.differential.case import BACKENDS
 from tests.differential.catalog import CASES, GROUPS
 from tests.differential.judge import Verdict, judge
 
 HEADINGS = {"ddp": "DDP", "fsdp2": "FSDP2", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
+HEADINGS["plain"] = "One process only"
 LEGEND = """\
-reshards: resumes on another rank count. same cut: resumes only on the rank count and backend that saved.
-refused: refused before the first step. one process: Trainer runs it only there.
--: stock Trainer does not run it. *: stock's own resume fails or is not exact.\
+What does not reshard resumes on the rank count and backend that saved, unless it is refused before the first step.
+(+): stock's own resume fails or is not exact.\
 """
 
 
@@ -57,14 +56,17 @@ def cell(verdict):
 
 
 def table(title, subjects, results):
-    """Subjects with the same outcomes share a row."""
-    rows = {}
-    for subject in subjects:
-        cells = [cell(results.get(case.name)) for case in subject.cases()]
-        cells += ["-"] * (len(BACKENDS) - len(cells))
-        rows.setdefault(tuple(cells), []).append(re.sub("^(optim=|PEFT )", "", subject.name))
-    lines = [[title, *HEADINGS.values()], ["---"] * (1 + len(BACKENDS))]
-    lines += [["; ".join(names), *cells] for cells, names in rows.items()]
+    """For each backend, the subjects that reshard and those that do not. Cases that did not pass are left out."""
+    lines = [[title, "Reshards", "Does not"], ["---"] * 3]
+    for backend, heading in HEADINGS.items():
+        resharding, others = [], []
+        for case in (case for subject in subjects for case in subject.cases() if case.backend == backend):
+            if standing(verdict := results.get(case.name)) == "passed":
+                name = re.sub("^(optim=|PEFT )", "", case.subject.name) + ("" if verdict.stock == "exact" else " (+)")
+                refused = " (refused)" if verdict.other_ranks == "refused" else ""
+                (resharding if verdict.other_ranks == "reshards" else others).append(name + refused)
+        if resharding or others:
+            lines.append([heading, "; ".join(resharding), "; ".join(others)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
