@@ -109,15 +109,22 @@ def _rank(rank, world, listener, folder, group_timeout, work):
         dist.init_process_group(
             gpus.claim(rank, world), store=store, rank=rank, world_size=world, timeout=timedelta(seconds=group_timeout)
         )
+        # Work that destroys the group, or dies, would cut off a peer that is still connecting.
+        (folder / f"{rank}.connected").touch()
+        _wait_for_all(folder, world, "connected")
         torch.save(work(), folder / f"{rank}.partial")
         os.rename(folder / f"{rank}.partial", folder / f"{rank}.result")
         # The store lives in rank 0, and peers may still be reading from this rank's sockets.
-        while len(list(folder.glob("*.result"))) < world and not list(folder.glob("*.error")):
-            time.sleep(0.01)
+        _wait_for_all(folder, world, "result")
     except BaseException:
         (folder / f"{rank}.error").write_text(f"\nrank {rank}: {traceback.format_exc()}")
         os._exit(1)
     os._exit(0)
+
+
+def _wait_for_all(folder, world, suffix):
+    while len(list(folder.glob(f"*.{suffix}"))) < world and not list(folder.glob("*.error")):
+        time.sleep(0.005)
 
 
 def error_of(call, *args, **kwargs):
