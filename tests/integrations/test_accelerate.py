@@ -13,7 +13,7 @@ from transformers import get_linear_schedule_with_warmup
 import unified_ckpt
 from tests.support import models
 from tests.support.engines import Layout, adamw
-from tests.support.ranks import error_of, run_ranks
+from tests.support.ranks import logged, run_ranks
 
 
 class Epochs:
@@ -122,18 +122,79 @@ def test_automatic_names_retention_a_second_model_and_the_environment_switch(tmp
     assert unified_ckpt.open(tmp_path / "checkpoints").optimizer_state["lm_head.weight"]["step"] == 4
 
 
-def test_switched_off_it_is_stock_and_mid_accumulation_it_refuses(tmp_path):
+def test_switched_off_it_is_stock(tmp_path):
     def off():
         job = prepared("ddp", 1, unified_checkpoint=False)
         job[0].save_state(tmp_path)
         job[0].load_state(tmp_path)
 
-    def accumulating():
-        accelerator, model, *_ = prepared("ddp", 1, gradient_accumulation_steps=2)
-        with accelerator.accumulate(model):
-            accelerator.backward(model(**models.batch(0)).loss)
-        return error_of(accelerator.save_state, tmp_path)[0]
-
     run_ranks(1, off)
     assert {"model.safetensors", "optimizer.bin"} <= set(os.listdir(tmp_path))
-    assert run_ranks(1, accumulating) == [unified_ckpt.JobStateError]
+
+
+def switched(backend, seed, switch, accumulation=1):
+    PartialState(cpu=True)
+    keywords = {"cpu": True, "gradient_accumulation_steps": accumulation}
+    if backend != "ddp":
+        config = Layout(1, int(backend[4])).ds_config() | {"gradient_accumulation_steps": accumulation}
+        keywords = {"deepspeed_plugin": DeepSpeedPlugin(config)}
+    accelerator = Accelerator(unified_checkpoint=switch, **keywords)
+    model = models.build(models.llama, seed)
+    optimizer = adamw(models.two_groups(model))
+    return accelerator, *accelerator.prepare(model, optimizer, SCHEDULES["fixed"](optimizer, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ddp", "zero2"])
+def test_a_save_in_mid_accumulation_warns_and_resumes_as_stock_does(tmp_path, backend):
+    def work(switch, resume):
+        job = accelerator, model, *_ = switched(backend, 1 + resume, switch, accumulation=3)
+        seen = []
+        if resume:
+            accelerator.load_state(tmp_path / str(switch))
+        for batch in range(4, 10) if resume else range(4):
+            with accelerator.accumulate(model):
+                seen += [*train(*job, [batch]), accelerator.sync_gradients]
+        with logged() as warnings:
+            accelerator.save_state(tmp_path / str(switch))
+        return seen, warnings
+
+    results = {(switch, resume): run_ranks(1, work, switch, resume)[0] for switch in (False, True) for resume in (0, 1)}
+    (stock, _), (ours, warnings) = results[False, 1], results[True, 1]
+    assert ours == stock
+    assert sum("half accumulated" in warning for warning in warnings) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ddp", "zero2"])
+def test_load_hooks_get_the_models_that_stock_gives_them(tmp_path, backend):
+    def work(switch):
+        accelerator, counts = switched(backend, 1, switch)[0], []
+
+        def take_all(models, folder):
+            counts.append(len(models))
+            models.clear()
+
+        for _ in range(2):
+            accelerator.register_load_state_pre_hook(take_all)
+        accelerator.save_state(tmp_path / str(switch))
+        accelerator.load_state(tmp_path / str(switch))
+        return counts
+
+    assert run_ranks(1, work, True) == run_ranks(1, work, False)
+
+
+def test_without_safe_serialization_the_model_file_is_stocks(tmp_path):
+    def work():
+        for switch in (False, True):
+            accelerator = Accelerator(cpu=True, unified_checkpoint=switch)
+            torch.manual_seed(1)
+            model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+            model[1].weight = model[0].weight
+            accelerator.prepare(model)
+            accelerator.save_state(tmp_path / str(switch), safe_serialization=False)
+
+    run_ranks(1, work)
+    stock, ours = (torch.load(tmp_path / name / "pytorch_model.bin") for name in ("False", "True"))
+    torch.testing.assert_close(dict(ours), dict(stock), rtol=0, atol=0)
+    assert not (tmp_path / "True" / "model.safetensors").exists()

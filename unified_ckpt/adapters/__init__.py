@@ -16,14 +16,24 @@ def is_engine(model: object) -> bool:
     return deepspeed is not None and isinstance(model, deepspeed.DeepSpeedEngine)
 
 
-def job_for(model: torch.nn.Module, optimizer: Any = None, scheduler: Any = None, scaler: Any = None) -> Job:
-    """The adapter for a model in any wrapper. An engine brings its own optimizer and loss scale."""
+def job_for(
+    model: torch.nn.Module,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    *,
+    as_of_last_step: bool = False,
+) -> Job:
+    """The adapter for a model in any wrapper. An engine brings its own optimizer and loss scale.
+
+    With `as_of_last_step`, an engine may be saved in mid-accumulation. Other jobs give no sign of that.
+    """
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"Expected a model or a DeepSpeed engine, got a {type(model).__name__}.")
     if is_engine(model):
         from unified_ckpt.adapters.deepspeed import EngineJob
 
-        return EngineJob(model, scheduler)
+        return EngineJob(model, scheduler, as_of_last_step=as_of_last_step)
     if any(getattr(param, "ds_tensor", None) is not None for param in model.parameters()):
         from unified_ckpt.adapters.deepspeed.partitioned import PartitionedJob
 

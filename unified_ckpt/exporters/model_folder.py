@@ -18,7 +18,7 @@ from unified_ckpt.conventions.model_config import ADAPTER_FILE, DEFAULT_ADAPTER,
 from unified_ckpt.conventions.sizes import SHARD_SIZE, parse_size
 from unified_ckpt.conventions.wrappers import plain_name
 from unified_ckpt.exporters.outputs import Output, TensorGroup, safetensors_output
-from unified_ckpt.format.torch_file import Streamed
+from unified_ckpt.format.torch_file import Streamed, TorchFile
 from unified_ckpt.fragment import WORKING, Catalog, Key
 
 Tensors = dict[str, torch.Tensor]
@@ -70,8 +70,14 @@ def state_dict_output(file: str, catalog: Catalog, prefix: str = "") -> Output:
     """The weights whose names have the prefix, under the names that the model's own state dict gives them."""
     state = placeholders(catalog)
     names = [name for name in catalog.weights() if name.startswith(prefix)]
-    groups = [TensorGroup({name.removeprefix(prefix): stored(catalog, name, state[name])}) for name in names]
-    return safetensors_output(file, groups, {})
+    tensors = {name.removeprefix(prefix): stored(catalog, name, state[name]) for name in names}
+    if file.endswith(".safetensors"):
+        return safetensors_output(file, [TensorGroup({name: tensor}) for name, tensor in tensors.items()], {})
+    # Torch's format holds a tied weight once, under all of its names.
+    for alias, name in catalog.aliases.items():
+        if alias.startswith(prefix) and name in names:
+            tensors[alias.removeprefix(prefix)] = tensors[name.removeprefix(prefix)]
+    return Output.of_torch_file(file, TorchFile(tensors))
 
 
 def adapter_names(model: Any, catalog: Catalog) -> set[str]:

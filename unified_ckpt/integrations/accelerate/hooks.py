@@ -10,14 +10,15 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
 
+from unified_ckpt.adapters import is_engine
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
-from unified_ckpt.errors import JobStateError, MismatchError, OptionError
+from unified_ckpt.errors import MismatchError, OptionError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.importers.huggingface.accelerate import count_processes
 from unified_ckpt.integrations.accelerate import main_process, schedule
-from unified_ckpt.integrations.accelerate.model_files import ModelFiles
+from unified_ckpt.integrations.accelerate.model_files import ModelFiles, call_load_hooks
 from unified_ckpt.integrations.accelerate.own_state import stateful_loaders
 from unified_ckpt.integrations.accelerate.prepared_models import prepared
 from unified_ckpt.integrations.common import (
@@ -124,17 +125,20 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
             target = _next_numbered(manager, project)
         else:
             manager, target = manager_for_path(comm, output_dir, RetentionPolicy(options.keep_last, model_folders=True))
-        folder, files = target.folder_in(manager.root).location, ModelFiles(accelerator)
+        folder = target.folder_in(manager.root).location
+        files = ModelFiles(accelerator, safe_serialization=args[0] if args else kwargs.get("safe_serialization", True))
 
         def prepare() -> None:
             settle()
-            if not accelerator.sync_gradients:
-                raise JobStateError(
-                    "Gradients are half accumulated. Call save_state when accelerator.sync_gradients is true."
-                )
             files.call_hooks(folder)
 
         def commit() -> Saved:
+            # Stock saves in mid-accumulation too. An engine gives this warning by itself.
+            if not accelerator.sync_gradients and not any(map(is_engine, accelerator._models)):
+                comm.warn(
+                    f"Gradients are half accumulated, so {folder} holds the job as of its last step, and a resume does "
+                    "not get the gradients since then. Call save_state when accelerator.sync_gradients is true."
+                )
             models = _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters")), alone)
             if options.save_model_weights:
                 files.add_to(models)
@@ -156,6 +160,8 @@ def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool, alone: bo
         "registered": [thing.state_dict() for thing in accelerator._custom_objects],
         "loaders": [loader.state_dict() for loader in stateful_loaders(accelerator)],
     }
+    if not accelerator.sync_gradients:
+        shared[sections.ACCELERATE] |= {"step": accelerator.step, "of": accelerator.gradient_accumulation_steps}
     if alone:
         shared[sections.SAVED_ALONE] = {"processes": accelerator.num_processes}
     models: dict[str | None, Contents] = {}
@@ -209,8 +215,7 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
     saved, registered = len(source.states().get("registered", [])), len(accelerator._custom_objects)
     if saved != registered:
         raise MismatchError(f"{source.path} holds {saved} registered objects. This accelerator has {registered}.")
-    for hook in accelerator._load_model_state_pre_hook.values():
-        hook(list(accelerator._models), source.path)
+    call_load_hooks(accelerator, source.path)
     trained, schedulers = prepared(accelerator)
     parts: dict[str, Any] = {name: model.job for name, model in trained.items() if name is not None}
     alone = source.section(sections.SAVED_ALONE)
@@ -233,7 +238,8 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
 
 def _restore_the_rest(accelerator: Any, comm: RankGroup, match: Match, same_ranks: bool) -> None:
     saved = match.states.get(sections.ACCELERATE, {})
-    accelerator.step = 0  # a save is between optimizer steps, and accumulation may have changed
+    # After a save in mid-accumulation, the steps stay on the same batches, as in stock. Another accumulation restarts.
+    accelerator.step = saved["step"] if saved.get("of") == accelerator.gradient_accumulation_steps else 0
     accelerator.project_configuration.iteration = max(accelerator.save_iteration, saved.get("iteration", 0))
     for thing, state in zip(accelerator._custom_objects, match.states.get("registered", [])):
         thing.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""The script's save hooks, and the `model.safetensors` files that stock writes for the models that they leave."""
+"""The script's hooks, and the `model.safetensors` files that stock writes for the models that they leave."""
 
 from __future__ import annotations
 
@@ -17,12 +17,24 @@ from unified_ckpt.fragment import Catalog
 from unified_ckpt.saving.save import Models
 
 
+def call_load_hooks(accelerator: Any, folder: str) -> None:
+    """Stock gives them no sharded model, since a hook could not load one. All hooks share one list."""
+    models = [] if _is_sharded(accelerator) else list(accelerator._models)
+    for hook in accelerator._load_model_state_pre_hook.values():
+        hook(models, folder)
+
+
+def _is_sharded(accelerator: Any) -> bool:
+    return accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP)
+
+
 class ModelFiles:
     """A hook that writes a model by itself takes that model's entry out of the list of weights."""
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Any, safe_serialization: bool) -> None:
         self._accelerator = accelerator
-        self._sharded = accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP)
+        self._sharded = _is_sharded(accelerator)
+        self._file = "model{}.safetensors" if safe_serialization else "pytorch_model{}.bin"
         # The numbers of the models that get a file.
         self._left = [] if self._sharded else list(range(len(accelerator._models)))
 
@@ -47,7 +59,7 @@ class ModelFiles:
         """`module` is a prepared model, or holds the several that one optimizer steps."""
         outputs = []
         for position, number in enumerate(self._left):
-            file = f"model_{position}.safetensors" if position else "model.safetensors"
+            file = self._file.format(f"_{position}" if position else "")
             model, name = self._accelerator._models[number], folder_names.further_model(number)
             if module is unwrap(model):
                 outputs.append(model_folder.state_dict_output(file, catalog))

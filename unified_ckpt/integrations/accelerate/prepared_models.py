@@ -39,7 +39,8 @@ def prepared(accelerator: Any) -> tuple[dict[str | None, Trained], dict[str, Any
         scheduler: Any = None if number is None else schedulers.pop(number)
         repeats = type(scheduler) is AcceleratedScheduler and scheduler.step_with_optimizer
         ticks = accelerator.num_processes if repeats and not scheduler.split_batches else 1
-        job = job_for(_module_of(accelerator, name, unit), unit.optimizer, scheduler, accelerator.scaler)
+        module = _module_of(accelerator, name, unit)
+        job = job_for(module, unit.optimizer, scheduler, accelerator.scaler, as_of_last_step=True)
         trained[name if trained else None] = Trained(job, ticks)
     return trained, {f"scheduler_{number}": scheduler for number, scheduler in schedulers.items()}
 
