@@ -103,6 +103,19 @@ def test_it_is_read_once_and_damage_leaves_nothing_behind(tmp_path, world, backe
     assert (given, steps) == ([3], 6) and history[:-1] == unbroken.extra[2][:-1]
 
 
+@pytest.mark.slow
+def test_each_checkpoint_that_is_passed_over_is_named_once(tmp_path):
+    settings = {"save_steps": 1, "max_steps": 3}
+    run_trainer(1, tmp_path, "plain", **settings)
+    (tmp_path / "checkpoint-4").mkdir()
+    for step in (2, 3):
+        damage_a_weight(tmp_path / f"checkpoint-{step}")
+    resumed = run_trainer(1, tmp_path, "plain", resume=True, **settings)
+    passed = [warning.split()[2] for warning in resumed.warnings if warning.startswith("Passing over")]
+    assert passed == [str(tmp_path / f"checkpoint-{step}") for step in (4, 3, 2)]
+    assert list(resumed.samples) == [2, 3]
+
+
 class ReadsItsOwnFile(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         self.read_from = checkpoint

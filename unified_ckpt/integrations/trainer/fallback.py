@@ -6,11 +6,12 @@ unless the one before it would have led to the same job. The rest, Trainer's sta
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from unified_ckpt.conventions import sections
-from unified_ckpt.errors import CheckpointError, CorruptCheckpointError
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, log
 from unified_ckpt.integrations.trainer import batches, subclasses
 from unified_ckpt.integrations.trainer.position import Batch
 from unified_ckpt.source import Source
@@ -30,9 +31,21 @@ class Fallback:
         self.damage: dict[str, CheckpointError] = {}
         # The paths of the checkpoints that the search has left to the load to verify.
         self._unverified: set[str] = set()
+        self._warnings: set[str] = set()
 
     def first(self) -> tuple[Source, dict[str, Any]]:
-        return self._search(self)
+        """The newest checkpoint that is not known to be damaged."""
+        # Each search starts from the newest, and would warn again of all that the one before has passed over.
+        log.addFilter(self._is_new)
+        try:
+            return self._search(self)
+        finally:
+            log.removeFilter(self._is_new)
+
+    def _is_new(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._warnings
+        self._warnings.add(record.getMessage())
+        return is_new
 
     def allows(self, source: Source, before: Source) -> bool:
         """Whether the job that is built for `source` could go on from `before` in its place."""
@@ -60,7 +73,7 @@ class Fallback:
         self.damage[session.source.path] = damage
         built_for, planned = _job_of(session.source, session.saved), session.progress.position
         with session.comm.operation("the search for a checkpoint"):
-            session.source, session.saved = self._search(self)
+            session.source, session.saved = self.first()
         if _job_of(session.source, session.saved) == built_for:
             position = session.plan_again().position
             # They differ only if the dataset's length has changed.
