@@ -116,6 +116,43 @@ def test_with_remote_dir_the_owners_files_go_there_too(tmp_path):
     assert not (folder / "generation_config.json").exists()
 
 
+@slow
+def test_a_remote_dir_that_is_output_dir_keeps_its_checkpoints(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "mount").symlink_to(tmp_path / "out")
+    settings = {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "mount")}, "trainer_class": WithOwnFiles}
+    record = run_trainer(1, tmp_path / "out", "plain", **RUN | settings)
+    unified_ckpt.open(tmp_path / "out" / "checkpoint-4").verify()
+    assert_holds(tmp_path / "out" / "checkpoint-4" / "modules" / "model.safetensors", record.states[4])
+
+
+@slow
+def test_with_remote_dir_a_subclass_finds_its_own_state_again(tmp_path):
+    class WithOwnState(Trainer):
+        found = None
+
+        def _save_optimizer_and_scheduler(self, output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
+            if self.args.should_save:
+                Path(output_dir, "own.txt").write_text(str(self.state.global_step))
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            if checkpoint and Path(checkpoint, "own.txt").exists():
+                self.found = Path(checkpoint, "own.txt").read_text()
+
+    options = {"remote_dir": str(tmp_path / "remote"), "async_save": True}
+    settings = RUN | {"unified_checkpoint_config": options, "trainer_class": WithOwnState}
+
+    def on_two_nodes():
+        return fit(tmp_path / ["out", "other node"][torch.distributed.get_rank()], "ddp", stop=2, **settings).extra
+
+    run_ranks(2, on_two_nodes)
+    assert not os.listdir(tmp_path / "other node")
+    resumed = run_trainer(1, tmp_path / "out", "plain", resume=True, after=lambda trainer: trainer.found, **settings)
+    assert resumed.extra == "2" and not os.listdir(tmp_path / "out")
+
+
 @pytest.mark.parametrize("uploads", [False, True])
 def test_only_a_tracker_that_uploads_checkpoints_causes_a_wait(tmp_path, uploads):
     def reader(trainer):

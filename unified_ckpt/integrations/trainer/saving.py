@@ -29,6 +29,7 @@ from unified_ckpt.integrations.trainer import folders, hub, model_files, subclas
 from unified_ckpt.integrations.trainer.session import Session
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
+from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.registry import registry, settle
 from unified_ckpt.manager.search import Locator
 from unified_ckpt.saving import adopted
@@ -73,6 +74,23 @@ def _check(session: Session) -> None:
             manager = folders.run_manager(comm, run_folder(session, session.trial))
             manager.check_folder()
             manager.begin()
+            if options.remote_dir:
+                _warn_of_remote_dir(session, manager)
+
+
+def _warn_of_remote_dir(session: Session, manager: CheckpointManager) -> None:
+    """The program's own code looks for checkpoints, and for its files in them, where stock would have put them."""
+    place = manager.root.location
+    if session.source is None and not manager.locator.finds_nothing(None):
+        session.comm.warn(
+            f"This run starts afresh, although {place} holds earlier saves. A script that looks for them in "
+            'output_dir finds none. To go on from the newest, set the option "auto_resume".'
+        )
+    if "://" in place and (method := subclasses.keeper_of_own_state(session.trainer)):
+        session.comm.warn(
+            f"{method} may keep state in a checkpoint's folder. A resume gives it a URL in {place}, where code for "
+            "local files finds nothing. Hand that state to trainer.register_for_checkpointing instead."
+        )
 
 
 def save_checkpoint(session: Session, trial: Any) -> None:
@@ -84,6 +102,8 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         trainer.store_flos()
     twin = session.fast.begin_durable(step) if session.fast else None
     by_owner = options.save_model_weights and subclasses.writes_own_model_files(trainer)
+    # Whether a subclass may write into the local folder. With `remote_dir`, its files are then uploaded.
+    has_files = by_owner or subclasses.keeper_of_own_state(trainer) is not None
     with saving_operation(comm, f"the save of {name}"), tempfile.TemporaryDirectory() as staging:
         settle()
         root, watch = run_folder(session, trial), adopted.Watch(local) if comm.rank == 0 else None
@@ -91,7 +111,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         _call_the_savers(session, local, None if by_owner else staging)
         _note_best(session, root, name, best_step())
         job, state = session.job(), _exported_state(trainer)
-        theirs = watch.written() if watch and (by_owner or not options.remote_dir) else []
+        theirs = watch.written() if watch and (has_files or not options.remote_dir) else []
 
         def derive(catalog: Catalog) -> list[Output]:
             outputs = [*model_files.description_outputs(staging), Output.of_bytes(TRAINER_STATE, state.encode())]
@@ -114,33 +134,46 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         # Beside a fast folder, the copies are for that.
         chosen = options.model_copy(update={"peer_copies": 0}) if options.local_dir else options
         manager.save(Target(name), {None: main, **parts}, chosen, twin)
-    if options.remote_dir and not by_owner:
+    if options.remote_dir and not has_files:
         open_store(local).tidy()
         return
     if reader := "the upload of the model's files" if options.remote_dir else subclasses.reader_of_the_folder(trainer):
         if options.async_save and registry.first_time(reader):
             comm.warn(f"Training waits for each background save, since {reader} needs the whole folder.")
         settle()
-        if comm.rank == 0:
-            remote = root.child(name) if options.remote_dir else None
-            session.after_callbacks = partial(_list_changes, adopted.Watch(local), remote)
+        watch = adopted.Watch(local) if comm.rank == 0 else None
+        if options.remote_dir:
+            session.after_callbacks = partial(_upload_changes, comm, local, watch, root.child(name))
+        elif watch:
+            session.after_callbacks = partial(_list_changes, watch)
     if args.push_to_hub and not options.remote_dir:
         settle()
         hub.push_checkpoint(trainer, local)
 
 
-def _list_changes(watch: adopted.Watch, remote: Store | None) -> None:
+def _list_changes(watch: adopted.Watch) -> None:
     """The model's files are the framework's own, and its callbacks may rewrite or delete them."""
     written, deleted = watch.written(), watch.deleted()
-    if remote is None:
-        if written or deleted:
-            adopted.relist(open_store(watch.folder), watch.digests(written), deleted)
-        return
-    adopted.relist(remote, watch.upload(written, remote), deleted)
-    for name in deleted:
-        remote.remove(name)
-    # Retention does not reach the local folder, and all of it has been uploaded.
-    shutil.rmtree(watch.folder)
+    if written or deleted:
+        adopted.relist(open_store(watch.folder), watch.digests(written), deleted)
+
+
+def _upload_changes(comm: RankGroup, local: str, watch: adopted.Watch | None, remote: Store) -> None:
+    """The same with `remote_dir`. All ranks call, and rank 0 has the `watch`."""
+    with comm.operation("the upload of the model's files"):
+        comm.barrier()
+        if watch:
+            deleted = watch.deleted()
+            adopted.relist(remote, watch.upload(watch.written(), remote), deleted)
+            for name in deleted:
+                remote.remove(name)
+            # Retention does not reach the local folder, and all of it has been uploaded. But it may be the checkpoint
+            # itself, under another path or through a mount.
+            if not save_ids(open_store(local).entries()):
+                shutil.rmtree(local, ignore_errors=True)
+        comm.barrier()
+        # On another node, a script would take the empty folder for a checkpoint.
+        open_store(local).tidy()
 
 
 def _add_weight_files(contents: Contents, model: Any) -> None:
