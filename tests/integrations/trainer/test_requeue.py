@@ -53,6 +53,32 @@ def test_after_a_kill_in_mid_save(unbroken, killed, tmp_path, step, how):
     assert len(list(tmp_path.glob("*/unified-*"))) == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("step, given", [(2, True), (4, False)])
+def test_auto_resume_decides_where_the_script_gives_no_path(killed, tmp_path, step, given):
+    restore(killed[step], tmp_path)
+    resumed = run_trainer(1, tmp_path, "plain", resume=given, **RUN | AUTO)
+    assert list(resumed.samples) == list(range(step - 1, 6))
+
+
+@pytest.mark.slow
+def test_with_remote_dir_a_kill_does_not_trap_a_script_that_looks_in_output_dir(unbroken, tmp_path):
+    out, settings = tmp_path / "out", RUN | {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "remote")}}
+
+    def work():
+        with killed_before("replace", f"checkpoint-4/{MANIFEST}"):
+            fit(out, "plain", **settings)
+
+    assert run_ranks(1, work, may_die=True) == [None]
+    last = transformers.trainer_utils.get_last_checkpoint(str(out))
+    assert last == str(out / "checkpoint-4")
+    assert_same_run(run_trainer(1, out, "plain", resume=last, **settings), unbroken, 2)
+
+    assert transformers.trainer_utils.get_last_checkpoint(str(out)) is None
+    afresh = run_trainer(1, out, "plain", stop=1, **settings)
+    assert any("starts afresh" in warning and "auto_resume" in warning for warning in afresh.warnings)
+
+
 def test_any_other_path_raises(killed, tmp_path):
     restore(killed[4], tmp_path / "run")
     (tmp_path / "run" / "checkpoint-3").mkdir()

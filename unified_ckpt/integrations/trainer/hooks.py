@@ -34,6 +34,7 @@ from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.screening import Screening
 from unified_ckpt.source import Source
+from unified_ckpt.storage import open_store
 
 
 def install(patches: Patches) -> None:
@@ -122,8 +123,10 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
     session = Session(trainer, options)
     session.fast = fast_saves.for_session(session)
     with ExitStack() as stack:
+        # Scripts give True if they see any checkpoint-N, finished or not, and stock takes False for None.
+        has_path = bool(resume_from_checkpoint) and resume_from_checkpoint is not True
         # Each trial of a hyperparameter search starts afresh.
-        automatic = session.options.auto_resume and resume_from_checkpoint is None and trainer.hp_search_backend is None
+        automatic = session.options.auto_resume and not has_path and trainer.hp_search_backend is None
         found = None
         if (
             automatic
@@ -151,7 +154,10 @@ def _is_interrupted_save(session: Session, resume: Any) -> bool:
     if not session.saves or not isinstance(resume, str | os.PathLike) or not resume:
         return False
     with session.comm.operation("the search for a checkpoint"):
-        interrupted = requeue.is_interrupted_save(folders.run_manager(session.comm, saving.run_folder(session)), resume)
+        # A save to `remote_dir` has a folder in `output_dir` too while it runs, and that is where scripts look.
+        roots = [saving.run_folder(session)]
+        roots += [open_store(session.trainer.args.output_dir)] if session.options.remote_dir else []
+        interrupted = any(requeue.is_interrupted_save(folders.run_manager(session.comm, r), resume) for r in roots)
     if interrupted:
         session.comm.warn(f"The save of {resume} never finished. The run goes on from its last whole one, if any.")
     return interrupted
