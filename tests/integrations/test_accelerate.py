@@ -11,9 +11,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_linear_schedule_with_warmup
 
 import unified_ckpt
+from tests.manager.launches import killed_before
 from tests.support import models
 from tests.support.engines import Layout, adamw
-from tests.support.ranks import logged, run_ranks
+from tests.support.faults import MANIFEST
+from tests.support.ranks import error_of, logged, run_ranks
 
 
 class Epochs:
@@ -120,6 +122,23 @@ def test_automatic_names_retention_a_second_model_and_the_environment_switch(tmp
     assert torch.equal(run_ranks(2, work, False)[0], run_ranks(1, work, True)[0])
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint_2", "checkpoint_3"]
     assert unified_ckpt.open(tmp_path / "checkpoints").optimizer_state["lm_head.weight"]["step"] == 4
+
+
+@pytest.mark.slow
+def test_after_a_kill_in_the_first_save_nothing_is_found_and_nothing_is_loaded(tmp_path):
+    def work(seed):
+        project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True)
+        accelerator, model, *_ = prepared("ddp", seed, project_config=project)
+        if seed == 1:
+            with killed_before("replace", MANIFEST):
+                accelerator.save_state()
+        before = model.module.lm_head.weight.clone()
+        kind = error_of(accelerator.load_state)[0]
+        assert torch.equal(model.module.lm_head.weight, before)
+        return kind, os.path.basename(accelerator.save_state())
+
+    assert run_ranks(1, work, 1, may_die=True) == [None]
+    assert run_ranks(1, work, 2) == [(unified_ckpt.CheckpointNotFoundError, "checkpoint_0")]
 
 
 def test_switched_off_it_is_stock(tmp_path):

@@ -184,7 +184,9 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
             manager = _numbered_run(accelerator, comm, options)
         else:
             manager = CheckpointManager(comm, open_store(input_dir))
-        if manager.locator.holds_unified(None):
+        locator = manager.locator
+        # Stock would load the model file of a first save that never finished, and fail only then.
+        if locator.holds_unified(None) or (locator.finds_nothing(None) and locator.holds_any_unified()):
             strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
             optimizer, scheduler = (kwargs.get(f"load_{part}_states", True) for part in ("optimizer", "lr_scheduler"))
             request = with_options(
@@ -192,10 +194,10 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
             )
             request = replace(request, spelling=Spelling.as_keys_of(f"Accelerator({FLAG}={{...}})"))
             return manager.resume(None, lambda source: _load(accelerator, comm, source, request))
-        if manager.locator.finds_nothing(None):
+        if locator.finds_nothing(None):
             manager.note_nothing_found(None)
-        folder = manager.locator.meant(None)
-        processes = count_processes(manager.locator.entries(folder)) if folder else 0
+        folder = locator.meant(None)
+        processes = count_processes(locator.entries(folder)) if folder else 0
     result = original(accelerator, input_dir, *args, **kwargs)
     if _options(accelerator) is not None:
         manager.note_stock_resume()
