@@ -153,6 +153,20 @@ def test_with_remote_dir_a_subclass_finds_its_own_state_again(tmp_path):
     assert resumed.extra == "2" and not os.listdir(tmp_path / "out")
 
 
+@slow
+def test_a_subclass_is_told_where_it_does_not_get_what_stock_gives_it(tmp_path):
+    class SkipsTheOptimizer(WithOwnFiles):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    settings = RUN | {"unified_checkpoint_config": {"save_model_weights": False}}
+    assert not run_trainer(1, tmp_path, "plain", stop=2, **settings).warnings
+    skipped, no_weights = run_trainer(
+        1, tmp_path, "plain", resume=True, trainer_class=SkipsTheOptimizer, **settings
+    ).warnings
+    assert "load_optimizer_states" in skipped and "save_model_weights" in no_weights
+
+
 @pytest.mark.parametrize("uploads", [False, True])
 def test_only_a_tracker_that_uploads_checkpoints_causes_a_wait(tmp_path, uploads):
     def reader(trainer):

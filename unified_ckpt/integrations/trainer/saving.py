@@ -32,6 +32,7 @@ from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.registry import registry, settle
 from unified_ckpt.manager.search import Locator
+from unified_ckpt.options import CONFIG
 from unified_ckpt.saving import adopted
 from unified_ckpt.saving.save import Contents
 from unified_ckpt.storage import Store, open_store
@@ -51,7 +52,9 @@ def run_folder(session: Session, trial: Any = None) -> Store:
 def begin(session: Session) -> None:
     """The last thing before the first callback, once Trainer has built the job and read its state."""
     session.until_begun.undo()
-    session.load()  # in case a subclass kept the call from us
+    if session.source is not None and session.match is None:
+        _warn_of_skipped_load(session)
+        session.load()
     _find_best_again(session)
     if session.saves:
         _check(session)
@@ -60,14 +63,30 @@ def begin(session: Session) -> None:
     session.begun = True
 
 
+def _warn_of_skipped_load(session: Session) -> None:
+    """An override that does nothing is a common way to get a new optimizer. But under DeepSpeed, stock has loaded."""
+    if session.options.load_optimizer_states and not session.trainer.is_deepspeed_enabled:
+        session.comm.warn(
+            f"{type(session.trainer).__name__} has not called Trainer's _load_optimizer_and_scheduler. The optimizer "
+            f'and the schedule are restored all the same. For a new optimizer, set "load_optimizer_states" to false '
+            f"in {CONFIG}."
+        )
+
+
 def _check(session: Session) -> None:
     """Refuse, before the first step, a run whose first save would fail."""
     comm, options = session.comm, session.options
     with comm.operation("the check before training"):
         job = session.job()
         catalog = check_at_start(comm, job, options, frozen_base(comm, job), {})
-        if comm.rank == 0 and options.save_model_weights and not subclasses.writes_own_model_files(session.trainer):
+        by_owner = subclasses.writes_own_model_files(session.trainer)
+        if comm.rank == 0 and options.save_model_weights and not by_owner:
             model_folder.model_outputs(unwrap(job.module), catalog)
+        if by_owner and not options.save_model_weights:
+            comm.warn(
+                f"{type(session.trainer).__name__} or its model writes model files of its own. With save_model_weights "
+                "off it is given no weights, so those files may be empty. A resume does not need them."
+            )
         for part in contents_of(comm, session.parts()).values():
             check_at_start(comm, cast(Job, part.adapter), options, (), {})
         if session.trainer.args.save_strategy != "no" or options.remote_dir:
