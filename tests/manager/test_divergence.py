@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 import unified_ckpt
 from tests.support import models
 from tests.support.engines import Layout, make_engine
-from tests.support.faults import names_in, resumed_step, save_steps, scheduled_engine, whole_state
+from tests.support.faults import MANIFEST, flip, names_in, resumed_step, save_steps, scheduled_engine, whole_state
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import command, report
@@ -156,6 +156,18 @@ def test_a_list_of_places_stops_or_goes_back(tmp_path):
     assert "worse has diverged" in stopped[1] and f"The last good one is {places[0] / 'global_step2'}." in stopped[1]
     assert "No earlier checkpoint is good" in nowhere[1]
     assert ["has diverged" in warning for warning in warnings] == [True, True, False]
+
+
+def test_a_save_whose_manifest_cannot_be_read_is_not_named_as_the_last_good_one(tmp_path):
+    def work():
+        model = nn.Linear(3, 3)
+        for step in (1, 2, 3):
+            unified_ckpt.save(tmp_path / f"step-{step}", model)
+            model.bias.data[0] = math.nan
+        flip(tmp_path / "step-2" / MANIFEST)
+        return error_of(unified_ckpt.load, [tmp_path], model)
+
+    assert f"The last good one is {tmp_path / 'step-1'}." in run_ranks(1, work)[0][1]
 
 
 class Spike(TrainerCallback):

@@ -36,7 +36,7 @@ class Ranking:
         if len(self.pointed) == 1:
             (first,) = (self.places[tag] for tag in self.pointed)
             # A fallback stays within the run, while that has a save.
-            rest = sorted(ordered, key=lambda save: not (first.is_related(save) or self._is_unreadable(save)))
+            rest = sorted(ordered, key=lambda save: not (first.is_related(save) or self.is_unreadable(save)))
             return [first.name, *(save.name for save in rest if save is not first)]
         ordered += newest_first(save for save in saves if save.aside)
         names = [save.name for save in ordered]
@@ -61,6 +61,11 @@ class Ranking:
         reasons = dict.fromkeys(paths.values())
         return [f"Passing over {some(path for path in paths if paths[path] == why)}, {why}." for why in reasons]
 
+    def is_unreadable(self, save: Save) -> bool:
+        """Whether its manifest is missing or damaged, in a folder that holds no stock checkpoint instead."""
+        folder = self.survey.folders[save.name]
+        return not folder.saves and (folder.has_manifest or not folder.has_stock)
+
     def _place(self, folder: Folder) -> Save | None:
         """Where the folder stands in the run, as well as that can be told."""
         if (save := folder.save) and (save.has_id or folder.superseded or not folder.has_manifest):
@@ -81,17 +86,13 @@ class Ranking:
         # Where a file says which save was the last, a folder that is closed to us is more likely one of logs.
         return bool(folder.denied) and (save.step is not None or not (self.marked or self.pointed))
 
-    def _is_unreadable(self, save: Save) -> bool:
-        folder = self.survey.folders[save.name]
-        return not folder.saves and (folder.has_manifest or not folder.has_stock)
-
     def _reason(self, taken: Save, other: Save) -> str | None:
         """Why `other` is not taken, if anything suggests that it is the newer."""
         folder = self.survey.folders[other.name]
         if folder.denied and not folder.data_ids and other.id == _AFTER_ALL_IDS:
             return None if taken.has_higher_step(other) else "which cannot be read"
         if taken.comes_after(other):
-            left = other.has_higher_step(taken) and not self._is_unreadable(other)
+            left = other.has_higher_step(taken) and not self.is_unreadable(other)
             return "which has a higher step, because the run has since gone back to an earlier save" if left else None
         if other.comes_after(taken) or (taken.has_id and other.id > taken.id):
             claim = "which was saved later"
@@ -99,7 +100,7 @@ class Ranking:
             claim = "which has a higher step"
         else:
             return None
-        if self._is_unreadable(other):
+        if self.is_unreadable(other):
             return f"{claim}, because it has no readable {MANIFEST}"
         if taken.name in self.pointed:
             return f"{claim}, because {self.pointer} does not name it"

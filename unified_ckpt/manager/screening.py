@@ -66,4 +66,9 @@ def _could_take(attempt: Attempt, suits: Callable[[Source], bool]) -> bool:
 
 
 def _last_good(attempts: Sequence[Attempt]) -> str | None:
-    return next((attempt.candidate.store.location for attempt in attempts if not attempt.save().diverged), None)
+    for attempt in attempts:
+        save, ranking = attempt.save(), attempt.search.ranking
+        # Only a manifest can say that a save has diverged.
+        if not save.diverged and not (ranking and ranking.is_unreadable(save)):
+            return attempt.candidate.store.location
+    return None

@@ -87,7 +87,7 @@ def warn_of(models: Mapping[str | None, Finiteness]) -> None:
         if found.diverged:
             warn_once(
                 f"The run has diverged{model}: {found.describe()}. Its saves are marked so, and retention also keeps "
-                "the newest one from before."
+                "the newest one from before, unless a later save has the same tag or path."
             )
         elif found.moments:
             warn_once(f"In this save{model}, {found.describe()}. Those elements may have stopped learning.")
