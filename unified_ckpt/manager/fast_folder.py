@@ -6,10 +6,10 @@ in the durable folder does. Each start of training replaces it, and only the sav
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 import xxhash
 from pydantic import BaseModel, ValidationError
@@ -163,8 +163,9 @@ def _note_in(root: Store) -> bytes:
 
 
 def _delete(folder: Store, name: str) -> None:
-    path = Path(folder.path(name))
-    if path.is_symlink() or not path.is_dir():
+    path = folder.path(name)
+    # Unlike pathlib's, these raise no OSError on a failing disk.
+    if os.path.islink(path) or not os.path.isdir(path):
         folder.remove(name)
         return
     # Several machines may be deleting the same folder on a shared disk.

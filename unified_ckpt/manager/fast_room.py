@@ -19,6 +19,7 @@ from unified_ckpt.errors import StorageError
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.saving.host_memory import host_memory
 from unified_ckpt.storage import LocalStore
+from unified_ckpt.storage.local import explained
 
 # The last save stays until the next is committed.
 SAVES_HELD = 2
@@ -49,25 +50,35 @@ class FastRoom:
         """Before the first save. The folder may hold the save that was resumed, which stays until that is committed."""
         if not self._looks:
             return
-        files = SAVES_HELD * self._files - min(_bytes_under(self._root.location), self._files)
-        self._check_mount(SAVES_HELD, files)
-        files = files if self._in_memory else 0
-        room = host_memory()
-        headroom = int(room.total * HEADROOM)
-        if files + self._snapshots + headroom > room.free:
-            raise StorageError(
-                f"Fast saves need {_size(files + self._snapshots + headroom)} of this node's memory: {_size(files)} "
-                f"for files, {_size(self._snapshots)} for the snapshot and {_size(headroom)} to spare. The job has "
-                f"{_size(room.free)} left of its {_size(room.total)}. Give it more memory, lower peer_copies, or put "
-                "local_dir on a local disk."
-            )
+        with explained("read", self._root.location):
+            files = SAVES_HELD * self._files - min(_bytes_under(self._root.location), self._files)
+            self._check_mount(SAVES_HELD, files)
+        self._check_memory(files if self._in_memory else 0, self._snapshots)
 
     def check_again(self) -> None:
         """Before each save, since others write to the mount too."""
-        if self._looks:
-            # A run that has diverged also keeps its last good save.
-            saves = max(SAVES_HELD, len(TRAINER.folders(self._root.entries())) + 1)
-            self._check_mount(saves, max(saves * self._files - _bytes_under(self._root.location), 0))
+        if not self._looks:
+            return
+        # A run that has diverged also keeps its last good save.
+        saves = max(SAVES_HELD, len(TRAINER.folders(self._root.entries())) + 1)
+        with explained("read", self._root.location):
+            files = max(saves * self._files - _bytes_under(self._root.location), 0)
+            self._check_mount(saves, files)
+        # `check` has not counted that one. By now, the snapshot has its memory.
+        if saves > SAVES_HELD and files and self._in_memory:
+            self._check_memory(files, 0)
+
+    def _check_memory(self, files: int, snapshots: int) -> None:
+        """The bytes that the job does not hold yet."""
+        room = host_memory()
+        headroom = int(room.total * HEADROOM)
+        if files + snapshots + headroom > room.free:
+            raise StorageError(
+                f"Fast saves need {_size(files + snapshots + headroom)} of this node's memory: {_size(files)} "
+                f"for files, {_size(snapshots)} for the snapshot and {_size(headroom)} to spare. The job has "
+                f"{_size(room.free)} left of its {_size(room.total)}. Give it more memory, lower peer_copies, or put "
+                "local_dir on a local disk."
+            )
 
     def _check_mount(self, saves: int, new: int) -> None:
         """`new` is how much of these saves' bytes the folder does not hold yet."""

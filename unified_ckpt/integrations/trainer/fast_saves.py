@@ -40,6 +40,8 @@ _EXACT = {"save_master_weights": True, "optimizer_precision": "exact"}
 
 def for_session(session: Session) -> FastSaves | None:
     options = session.options
+    # A `train()` that failed may have left one. It would expire the save that this one finds, and read what it loads.
+    registry.make_way(OPTIONAL)
     if options.local_dir is None:
         if "local_save_steps" in options.model_fields_set:
             session.comm.warn("local_save_steps has no effect without local_dir.")
@@ -104,7 +106,7 @@ class FastSaves:
         session, comm, source = self.session, self.session.comm, self.session.source
         self._step = self._durable_step = session.trainer.state.global_step
         self._room, self._room_is_guessed = None, True
-        registry.make_way(OPTIONAL)  # of a `train()` that failed
+        registry.make_way(OPTIONAL)  # auto_find_batch_size starts over within one `train()`
         resumed_id, keep = "", []
         with comm.operation("the check of local_dir"):
             if isinstance(source, UnifiedSource) and self.folder.holds(source.store):
@@ -132,6 +134,15 @@ class FastSaves:
             return None
         return Twin(self.folder.manager(), self.options, self._check_mount, self._note_failure)
 
+    def collect(self) -> None:
+        """Wait for the last save, and count it."""
+        if pending := registry.unsettled(OPTIONAL):
+            pending.wait()
+            if pending.error is None:
+                self._count("saved")
+            else:
+                self._note_failure(pending.error)
+
     def _after_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Trainer calls this after each step, and again at the end of each epoch."""
         trainer = self.session.trainer
@@ -146,6 +157,9 @@ class FastSaves:
                 # If its thread has started, that fails too, and is counted.
                 if registry.unsettled(OPTIONAL) is None:
                     self._note_failure(error)
+        # What follows the last step, such as a subclass's load of the best model, may change the tensors.
+        if trainer.control.should_training_stop:
+            self.collect()
         return result
 
     def _durable_is_coming(self) -> bool:
@@ -173,7 +187,7 @@ class FastSaves:
                     f"({self.counts['skipped']} so far). If that is common, raise local_save_steps."
                 )
             return False
-        self._collect()
+        self.collect()
         if self._room_is_guessed:
             self._room_is_guessed = False
             with self._without_fast_saves_on_failure():
@@ -193,15 +207,6 @@ class FastSaves:
             main = Contents(job, states, omit=saving.frozen_base(comm, job), step=step)
             models = {None: main, **contents_of(comm, session.parts())}
             self.folder.manager(comm).save(Target(folder_names.trainer_folder(step)), models, self.options)
-
-    def _collect(self) -> None:
-        """Wait for the last save, and count it."""
-        if pending := registry.unsettled(OPTIONAL):
-            pending.wait()
-            if pending.error is None:
-                self._count("saved")
-            else:
-                self._note_failure(pending.error)
 
     def _note_failure(self, error: Exception) -> None:
         if self._count("failed"):
@@ -243,7 +248,7 @@ class FastSaves:
     def _end(self) -> None:
         """After `train()` has returned, and so after the last durable save has committed."""
         session, comm, trainer = self.session, self.session.comm, self.session.trainer
-        self._collect()
+        self.collect()
         self._room = None
         if self.counts["skipped"] or self.counts["failed"]:
             comm.warn("Fast saves: " + ", ".join(f"{count} {what}" for what, count in self.counts.items()) + ".")

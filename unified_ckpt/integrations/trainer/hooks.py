@@ -309,5 +309,7 @@ def _engine_load(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _load_best(original: Original, trainer: Any) -> None:
     settle()
     session = session_of(trainer)
+    if session and session.fast:
+        session.fast.collect()  # a stream that runs dry ends the run with no sign at its last step
     if session is None or not saving.load_best(session):
         original(trainer)
