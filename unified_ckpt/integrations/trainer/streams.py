@@ -160,6 +160,7 @@ class TrackedStream:
     def _reads(self, marked: Iterator[Any], seek: StreamPosition | None = None) -> Iterator[tuple[_Read, Any]]:
         self._history.clear()
         self._first_number = seek.reads - len(seek.digests) if seek else 0
+        # Only what this job has pickled is ever unpickled. A checkpoint's states are plain data, and are pickled here.
         states: dict[int, bytes | None] = {n: pickle.dumps(state) for n, state in seek.states.items()} if seek else {}
         for number, (contents, mark) in enumerate(marked, self._first_number):
             self._history.append(_Read(number, mark, states.get(mark.worker)))
