@@ -26,6 +26,7 @@ from tests.support.faults import (
     whole_state,
 )
 from tests.support.ranks import error_of, run_ranks
+from tests.support.stock import command, report
 from unified_ckpt import JobStateError, StorageError
 from unified_ckpt.saving import unbuffered
 from unified_ckpt.saving.pool import StagingPool
@@ -185,3 +186,19 @@ def test_the_spare_memory_goes_when_its_process_ends_and_not_when_a_child_does(s
     run_to_its_end(job)
     assert names_in(shm) == ["3"] and data_file(shm / "3", 0).stat().st_nlink == 1
     assert_holds(shm / "3", 3)
+
+
+def test_clean_frees_the_spare_memory_of_a_killed_job_and_not_of_a_live_one(shm):
+    def job():
+        for seed in (1, 2):
+            unified_ckpt.save(shm / str(seed), model(seed), keep_last=1)
+        assert report("clean", shm, "--yes")["leftovers"] == [] and len(spares(shm)) == 2
+
+    run_ranks(1, job)  # ends without its exit hooks
+    size = data_file(shm / "2", 0).stat().st_size
+    assert "_unified_spare-" in command("clean", shm) and len(spares(shm)) == 2
+    removed = report("clean", shm, "--yes")["leftovers"]
+    # The other is a second name of the save that is kept.
+    assert sorted((item["bytes"], item["removed"]) for item in removed) == [(0, True), (size, True)]
+    assert names_in(shm) == ["2"]
+    assert_holds(shm / "2", 2)

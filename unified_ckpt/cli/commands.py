@@ -208,18 +208,21 @@ def clean(path: str, delete: bool) -> Report:
     if not store.entries():
         raise CheckpointNotFoundError(f"There is nothing at {store.location}: it is missing or empty.")
     manager = CheckpointManager(RankGroup(alone=True), store)
-    found = manager.leftovers()
-    described = [{"path": item.data.location, "bytes": item.size, "state": item.state} for item in found]
-    remaining = found
+    described = remaining = _leftovers(manager)
     if delete:
         manager.clean()
-        remaining = CheckpointManager(RankGroup(alone=True), store).leftovers()
-    kept = {item.data.location for item in remaining}
+        remaining = _leftovers(CheckpointManager(RankGroup(alone=True), store))
+    kept = {item["path"] for item in remaining}
     return {
         "path": store.location,
         "dry_run": not delete,
         "leftovers": [item | {"removed": item["path"] not in kept} for item in described],
     }
+
+
+def _leftovers(manager: CheckpointManager) -> list[Report]:
+    saves = [{"path": item.data.location, "bytes": item.size, "state": item.state} for item in manager.leftovers()]
+    return saves + [{"path": path, "bytes": size, "state": "spare"} for path, size in manager.spares().items()]
 
 
 def _models(source: Source) -> list[Source]:

@@ -21,6 +21,7 @@ _LEFTOVER_STATES = {
     "committing": "a job that cannot be seen from here was about to commit it",
     "finished": "it was written to the end, and no manifest in sight names it",
     "empty": "it holds no finished file",
+    "spare": "a job that has ended kept it for its next save to memory",
 }
 
 

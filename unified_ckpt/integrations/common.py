@@ -20,7 +20,7 @@ from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.parts import Parts, load_all
 from unified_ckpt.loading.load import Loaded
 from unified_ckpt.manager.managed_save import Target
-from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.places import Locations, resumer_of
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.manager.screening import Screening
@@ -120,10 +120,9 @@ def resume(
 ) -> Loaded:
     """Load the checkpoint meant or, if the latest was meant and is damaged, the one before."""
     is_list = isinstance(location, list | tuple)
+    screening = Screening(options.on_divergence if is_list else "warn")
     return resumer_of(comm, location).resume(
         tag,
         lambda source: load_all(comm, make_job(), parts, source, request)[None],
-        continues=request.progress,
-        has_optimizer=has_optimizer,
-        screening=Screening(options.on_divergence if is_list else "warn"),
+        ResumeTerms(screening, continues=request.progress, has_optimizer=has_optimizer),
     )

@@ -32,7 +32,7 @@ from unified_ckpt.integrations.common import (
 from unified_ckpt.integrations.parts import Parts, contents_of, load_all
 from unified_ckpt.integrations.patching import Patches
 from unified_ckpt.manager.managed_save import Target
-from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.places import Locations
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import CONFIG, FLAG, Options, from_deepspeed_config, parse_switch
@@ -238,7 +238,7 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
             manager.note_nothing_found(tag)
         try:
             if ours:
-                return manager.resume(tag, use, continues=request.progress)
+                return manager.resume(tag, use, ResumeTerms(continues=request.progress))
         except CheckpointNotFoundError as error:
             comm.warn(str(error))
             return None, None

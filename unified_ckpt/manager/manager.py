@@ -34,9 +34,24 @@ from unified_ckpt.saving.peer_copies import PeerCopies
 from unified_ckpt.saving.save import Models, Writer
 from unified_ckpt.source import Source
 from unified_ckpt.storage import LocalStore, Store
+from unified_ckpt.storage.memory import abandoned_spares, remove_abandoned_spares
 
 T = TypeVar("T")
 _AGREED = ("keep_last", "gather_optimizer", "async_save", "peer_copies", "save_master_weights", "optimizer_precision")
+
+
+@dataclass(frozen=True)
+class ResumeTerms:
+    """Which checkpoints a load may take, and whether it makes the job a part of their run."""
+
+    screening: Screening | None = None
+    # False if the load asks for weights alone.
+    continues: bool = True
+    # A model with no optimizer, such as one to evaluate, takes only weights from a save that has one.
+    has_optimizer: bool = True
+
+    def goes_on_from(self, source: Source) -> bool:
+        return self.continues and (self.has_optimizer or source.optimizer is None)
 
 
 @dataclass
@@ -77,19 +92,8 @@ class CheckpointManager:
             self._locator = Locator(self.comm, self.root.location, naming=self.naming)
         return self._locator
 
-    def resume(
-        self,
-        tag: str | None,
-        use: Callable[[Source], T],
-        *,
-        continues: bool = True,
-        has_optimizer: bool = True,
-        screening: Screening | None = None,
-    ) -> T:
-        """As `Locator.use_first`. Unless only weights are loaded, the run `continues` from the save that was used.
-
-        A model with no optimizer, such as one to evaluate, takes only weights from a save that has one.
-        """
+    def resume(self, tag: str | None, use: Callable[[Source], T], terms: ResumeTerms) -> T:
+        """As `Locator.use_first`. Unless only weights are loaded, the run goes on from the save that was used."""
         used = []
 
         def noting(source: Source) -> T:
@@ -97,11 +101,11 @@ class CheckpointManager:
             return use(source)
 
         try:
-            result = self.locator.use_first(tag, noting, screening)
+            result = self.locator.use_first(tag, noting, terms.screening)
         except CheckpointNotFoundError:
             self.note_nothing_found(tag)
             raise
-        if continues and (has_optimizer or used[-1].optimizer is None):
+        if terms.goes_on_from(used[-1]):
             self.note_resume(used[-1], self.locator.search(tag))
         return result
 
@@ -229,8 +233,14 @@ class CheckpointManager:
         """What unfinished saves have left in a run's folder, or in one checkpoint's."""
         return [leftover for _, found in self._leftovers() for leftover in found]
 
+    def spares(self) -> dict[str, int]:
+        """The memory that killed jobs had kept for their next save on this machine, as bytes by path."""
+        return abandoned_spares(self.root.location) if isinstance(self.root, LocalStore) else {}
+
     def clean(self) -> list[Leftover]:
         """Delete the leftovers on the user's word. Returns those that stay, since their writer is seen to be alive."""
+        if isinstance(self.root, LocalStore):
+            remove_abandoned_spares(self.root.location)
         return [kept for survey, found in self._leftovers() for kept in leftovers.clear(survey, found, (), force=True)]
 
     def _leftovers(self) -> Iterator[tuple[Survey, list[Leftover]]]:

@@ -16,9 +16,8 @@ from unified_ckpt.errors import (
     some,
 )
 from unified_ckpt.manager.descent import Save, newest_first
-from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.registry import registry
-from unified_ckpt.manager.screening import Screening
 from unified_ckpt.manager.search import Attempt, use_first_of
 from unified_ckpt.source import Source
 from unified_ckpt.storage import Location, open_store
@@ -50,28 +49,20 @@ class Places:
     def __init__(self, managers: Sequence[CheckpointManager]) -> None:
         self.comm, self.managers = managers[0].comm, managers
 
-    def resume(
-        self,
-        tag: str | None,
-        use: Callable[[Source], T],
-        *,
-        continues: bool = True,
-        has_optimizer: bool = True,
-        screening: Screening | None = None,
-    ) -> T:
+    def resume(self, tag: str | None, use: Callable[[Source], T], terms: ResumeTerms) -> T:
         """As `CheckpointManager.resume`, with the newest save that is whole in any place."""
         order = _in_order(self._found(tag))
         if not order:
             raise self._nothing_whole(tag, order)
         try:
-            attempt, source, result = use_first_of([found.attempt for found in order], use, screening)
+            attempt, source, result = use_first_of([found.attempt for found in order], use, terms.screening)
         except CheckpointError:
             if not all(found.attempt.error for found in order):
                 raise
             raise self._nothing_whole(tag, order) from None
         number = [found.attempt for found in order].index(attempt)
         self.comm.warn(self._report(order[number], order[:number], order[number + 1 :]))
-        if continues and (has_optimizer or source.optimizer is None):
+        if terms.goes_on_from(source):
             self._go_on_from(order[number], source, tag)
         return result
 

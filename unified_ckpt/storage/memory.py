@@ -114,13 +114,22 @@ class SpareFiles:
         self._files, self._lock = [], threading.Lock()
 
 
-def remove_abandoned_spares(folder: str) -> None:
-    """Delete the second names that processes which have been killed have left."""
-    for name in LocalStore(folder).entries():
+def abandoned_spares(folder: str) -> dict[str, int]:
+    """The second names that killed processes have left, by path, each with the bytes that deleting it would free."""
+    found = {}
+    for name in sorted(LocalStore(folder).entries()):
         if name.startswith(_SPARE_PREFIX):
             with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.unlink(file.name)
+                status = os.fstat(file.fileno())
+                found[file.name] = status.st_size if status.st_nlink == 1 else 0
+    return found
+
+
+def remove_abandoned_spares(folder: str) -> None:
+    for path in abandoned_spares(folder):
+        with suppress(OSError):
+            os.unlink(path)
 
 
 def map_to_read(path: str, size: int) -> np.ndarray | None:

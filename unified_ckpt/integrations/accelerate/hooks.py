@@ -34,7 +34,7 @@ from unified_ckpt.integrations.parts import contents_of, load_all
 from unified_ckpt.integrations.patching import Original, Patches
 from unified_ckpt.manager import stock_saves
 from unified_ckpt.manager.managed_save import Target
-from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.naming import ACCELERATE
 from unified_ckpt.manager.registry import settle
 from unified_ckpt.manager.retention import RetentionPolicy
@@ -193,7 +193,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
                 request_for(optimizer, scheduler, kwargs.get("load_module_only", False), strict), options
             )
             request = replace(request, spelling=Spelling.as_keys_of(f"Accelerator({FLAG}={{...}})"))
-            return manager.resume(None, lambda source: _load(accelerator, comm, source, request))
+            return manager.resume(None, lambda source: _load(accelerator, comm, source, request), ResumeTerms())
         if locator.finds_nothing(None):
             manager.note_nothing_found(None)
         folder = locator.meant(None)

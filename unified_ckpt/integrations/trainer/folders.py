@@ -12,7 +12,7 @@ from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import CorruptCheckpointError, MismatchError
 from unified_ckpt.format.manifest import MANIFEST
 from unified_ckpt.format.reader import UnifiedSource
-from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.manager.places import Places
 from unified_ckpt.manager.retention import RetentionPolicy
@@ -41,7 +41,7 @@ def find_resume(
     manager: CheckpointManager | Places, needs_optimizer: bool, screening: Screening
 ) -> tuple[Source, dict[str, Any]]:
     """A checkpoint and its Trainer state. Given a run's folder, the newest in it that passes the screening."""
-    return manager.resume(None, partial(_opened, needs_optimizer=needs_optimizer), screening=screening)
+    return manager.resume(None, partial(_opened, needs_optimizer=needs_optimizer), ResumeTerms(screening))
 
 
 def _opened(source: Source, needs_optimizer: bool) -> tuple[Source, dict[str, Any]]:
