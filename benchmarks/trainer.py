@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+import unified_ckpt
 from benchmarks.jobs import BUCKETS, DEVICE, batch_shape, llama
 from benchmarks.measuring import StepWaits, bytes_read, emptied, everyones, raw_read, raw_write, size_of, sync
 from unified_ckpt.manager.registry import settle
@@ -85,6 +86,8 @@ class StopAtFirstStep(TrainerCallback):
 
 def new_trainer(folder, contender, settings, callback):
     gc.collect()
+    # With the package on, a resume from a stock checkpoint would check its files first.
+    (unified_ckpt.disable if contender == "stock" else unified_ckpt.enable)()
     model, (samples, length) = llama(settings.millions), batch_shape(settings.tokens)
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": contender == "stock", **BUCKETS}
     automatic = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")

@@ -33,7 +33,7 @@ BACKGROUND = {"unified_checkpoint_config": {"async_save": True}}
 @pytest.fixture(autouse=True)
 def small_shares(monkeypatch):
     monkeypatch.setattr(shared_files, "LEAST_SHARE_BYTES", 1000)
-    monkeypatch.setattr(local, "_BUFFER_BYTES", 4096)
+    monkeypatch.setattr(local, "BUFFER_BYTES", 4096)
 
 
 def lower_the_shard_size(size):

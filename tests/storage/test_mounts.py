@@ -18,7 +18,7 @@ DATA = random.Random(0).randbytes(40 * 4096 + 5)
 
 
 def mount(monkeypatch, folder, kind):
-    monkeypatch.setattr(local, "_BUFFER_BYTES", 4096)
+    monkeypatch.setattr(local, "BUFFER_BYTES", 4096)
     mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=str(folder), fstype=kind)]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from unified_ckpt.storage import Store
 _TABLE = "digests"
 PADDING = "padding"  # an entry that only aligns those after it
 _DIGEST_BYTES = 8
-_CACHED_BYTES = 256 << 10  # fits in a core's own cache
+_CACHED_BYTES = 512 << 10  # fits in a core's own cache
 
 
 def entry_name(key: Key, box: Box) -> str:
@@ -57,9 +57,11 @@ class Fetched(NamedTuple):
 
 
 Entries = Sequence[tuple[str, torch.Tensor | safetensors.Computed | Fetched]]
+# Sees each piece of an entry as it is written: the entry's name, its dtype and the bytes.
+Watch = Callable[[str, torch.dtype, memoryview], None]
 
 
-def write_rank_file(store: Store, name: str, tensors: Entries) -> RankFile:
+def write_rank_file(store: Store, name: str, tensors: Entries, watch: Watch = lambda *piece: None) -> RankFile:
     # Safetensors allows no gaps. Unless the given order keeps every entry aligned, the widest dtypes go first.
     offsets = accumulate((tensor.nbytes for _, tensor in tensors), initial=0)
     if any(offset % tensor.dtype.itemsize for offset, (_, tensor) in zip(offsets, tensors)):
@@ -71,14 +73,15 @@ def write_rank_file(store: Store, name: str, tensors: Entries) -> RankFile:
     table, stager = bytearray(), safetensors.Stager()
     with store.writing(name, size) as sink:
         sink.write(header)
-        for _, tensor in tensors:
+        for entry, tensor in tensors:
             step = block_bytes(tensor.nbytes)
             for chunk in tensor.chunks if isinstance(tensor, Fetched) else stager.chunks(tensor):
-                # Hashing a piece just after copying it reads main memory once.
+                # Hashing and watching a piece just after copying it reads main memory once.
                 for piece in _cut(chunk, max(step, _CACHED_BYTES)):
                     sink.write(piece)
                     for block in _cut(piece, step):
                         table += xxhash.xxh3_64_digest(block)
+                    watch(entry, tensor.dtype, piece)
         sink.write(table)
     return RankFile(
         size=size,

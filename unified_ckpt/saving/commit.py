@@ -140,7 +140,7 @@ class _Commit:
         # Also a barrier: the notes come before any data.
         gathers = comm.reduce(socket.gethostname(), self._choose_writers)
         check = divergence.DivergenceCheck({part: model.plan for part, model in self._models.items()})
-        file = write_rank_file(data, rank_file(comm.rank), check.watching(entries))
+        file = write_rank_file(data, rank_file(comm.rank), entries, check.watch)
         if gathers:
             self._stage_copies(comm, self._live())
         if data.size(name := rank_file(comm.rank)) != file.size:

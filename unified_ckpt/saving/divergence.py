@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from unified_ckpt.errors import warn_once
-from unified_ckpt.format.rank_file import Entries, Fetched, own_entry_name, part_prefix
-from unified_ckpt.format.safetensors import Stager
+from unified_ckpt.format.rank_file import own_entry_name, part_prefix
 from unified_ckpt.fragment import FIRST_MOMENT, MOMENT, WEIGHT, WORKING, Finiteness, Key
 from unified_ckpt.planning.save_plan import SavePlan
 
@@ -39,26 +38,14 @@ class DivergenceCheck:
                     for entry in (str(key), own_entry_name(key)):
                         self._watched[part_prefix(number) + entry] = _Watched(part, finding, key.name)
 
-    def watching(self, entries: Entries) -> Entries:
-        """The same entries, which are checked as they are written."""
-        stager = Stager()
-        checked = list(entries)
-        for number, (name, tensor) in enumerate(entries):
-            watched = self._watched.get(name) or self._watched.get(name.rpartition("[")[0])
-            if watched and tensor.dtype in _INFINITY:
-                chunks = tensor.chunks if isinstance(tensor, Fetched) else stager.chunks(tensor)
-                chunks = self._checking(watched, tensor.dtype, chunks)
-                checked[number] = name, Fetched(tuple(tensor.shape), tensor.dtype, tensor.nbytes, chunks)
-        return checked
+    def watch(self, entry: str, dtype: torch.dtype, piece: memoryview) -> None:
+        """Check some bytes of an entry of the rank's file."""
+        watched = self._watched.get(entry) or self._watched.get(entry.rpartition("[")[0])
+        if watched and dtype in _INFINITY and watched not in self._found and not is_finite(piece, dtype):
+            self._found[watched] = None
 
     def report(self) -> Report:
         return [(*where, names) for where, names in _grouped((*w[:2], [w.name]) for w in self._found).items()]
-
-    def _checking(self, watched: _Watched, dtype: torch.dtype, chunks: Iterator[memoryview]) -> Iterator[memoryview]:
-        for chunk in chunks:
-            if watched not in self._found and not is_finite(chunk, dtype):
-                self._found[watched] = None
-            yield chunk
 
 
 def is_finite(data: memoryview, dtype: torch.dtype) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import mmap
 import os
 import socket
 from collections import deque
@@ -27,9 +26,8 @@ from unified_ckpt.storage.base import (
     is_unpublished,
     unpublished_name,
 )
-from unified_ckpt.storage.direct_io import SECTOR, read_direct, set_direct
+from unified_ckpt.storage.direct_io import BUFFER_BYTES, SECTOR, borrow_buffer, give_back, read_direct, set_direct
 
-_BUFFER_BYTES = 8 << 20
 _WRITES_IN_FLIGHT = 3
 _TRIES = 5  # of a step that another process can undo, by replacing the file or removing the folder
 # File systems that take a file's blocks in any order. Mounted buckets refuse that, or start the upload again.
@@ -181,9 +179,8 @@ class LocalStore(Store):
 
     def read_once(self, name: str, offset: int, buffer: memoryview) -> None:
         with _opened(self.path(name)) as file:
-            start, stop = read_direct(file.fileno(), offset, buffer)
-            _read_all(file, offset, buffer[:start])
-            _read_all(file, offset + stop, buffer[stop:])
+            done = read_direct(file.fileno(), offset, buffer)
+            _read_all(file, offset + done, buffer[done:])
 
     def read_start(self, name: str, most_bytes: int) -> bytes | None:
         with explained("read", self.path(name)):
@@ -212,7 +209,7 @@ class LocalStore(Store):
         return _LocalSink(self.path(name), most_bytes)
 
     def range_unit(self, size: int) -> int | None:
-        return _BUFFER_BYTES if _file_system(self.location) in _RANDOM_WRITE_FILE_SYSTEMS else None
+        return BUFFER_BYTES if _file_system(self.location) in _RANDOM_WRITE_FILE_SYSTEMS else None
 
     def share(self, name: str, size: int) -> SharedFile:
         return _LocalSharedFile(self, name, size)
@@ -283,15 +280,13 @@ class _LocalSink(Sink):
     def __init__(self, path: str, most_bytes: int, shared_as: str = "", start: int = 0) -> None:
         self._path = path
         self._temporary = os.path.join(os.path.dirname(path), shared_as or unpublished_name(os.path.basename(path)))
-        self._capacity = min(_BUFFER_BYTES, most_bytes + SECTOR - most_bytes % SECTOR)
-        self._buffer = self._new_buffer()
+        self._capacity = min(BUFFER_BYTES, most_bytes + SECTOR - most_bytes % SECTOR)
+        self._buffer = borrow_buffer(self._capacity)
         self._held, self._written = 0, start
         self._pending: deque[tuple[Future[None], np.ndarray]] = deque()
         with explained("write", path):
             _make_folders(os.path.dirname(path))
-            any_order = (
-                most_bytes >= _BUFFER_BYTES and _file_system(os.path.dirname(path)) in _RANDOM_WRITE_FILE_SYSTEMS
-            )
+            any_order = most_bytes >= BUFFER_BYTES and _file_system(os.path.dirname(path)) in _RANDOM_WRITE_FILE_SYSTEMS
             self._descriptor = os.open(
                 self._temporary, os.O_WRONLY | os.O_CREAT | (0 if shared_as else os.O_EXCL), 0o666
             )
@@ -311,16 +306,18 @@ class _LocalSink(Sink):
                 self._pending.append((self._pool.submit(self._store, self._buffer, self._written), self._buffer))
                 self._written += self._held
                 self._held = 0
-                self._buffer = self._reclaim() if len(self._pending) > _WRITES_IN_FLIGHT else self._new_buffer()
+                is_ahead = len(self._pending) > _WRITES_IN_FLIGHT
+                self._buffer = self._reclaim() if is_ahead else borrow_buffer(self._capacity)
 
     def finish(self) -> None:
         while self._pending:
-            self._reclaim()
+            give_back(self._reclaim())
         if self._direct:
             set_direct(self._descriptor, False)  # the tail is not whole sectors
         self._store(self._buffer[: self._held], self._written)
         with explained("write", self._path):
             os.fsync(self._descriptor)
+            give_back(self._buffer)
             self._close()
 
     def publish(self) -> None:
@@ -333,13 +330,6 @@ class _LocalSink(Sink):
             self._close()
         with suppress(OSError):
             os.unlink(self._temporary)
-
-    def _new_buffer(self) -> np.ndarray:
-        memory = mmap.mmap(-1, self._capacity, flags=mmap.MAP_PRIVATE)
-        # A request to the disk holds only so many scattered pages, so huge ones make it several times larger.
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(memory, np.uint8)
 
     def _reclaim(self) -> np.ndarray:
         future, buffer = self._pending.popleft()
