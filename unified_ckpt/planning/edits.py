@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -21,18 +21,22 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 def edited_names(fragments: Sequence[Fragment]) -> set[str]:
     """Every bit is compared: an edit through `.data` leaves no other trace."""
     edited = set()
+    scratch: dict[torch.dtype, torch.Tensor] = {}
     on_device: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
     for fragment in fragments:
         name, master, working = fragment.key.name, fragment.data, fragment.working
         if working is None:
             continue
         if master.is_cpu and working.is_cpu:
-            pairs = _pairs(master, working, _COMPARED_ON_HOST)
-            if any(_memcmp(cast.data_ptr(), live.data_ptr(), live.nbytes) for cast, live in pairs):
+            if working.dtype not in scratch:
+                scratch[working.dtype] = torch.empty(_COMPARED_ON_HOST, dtype=working.dtype, device="cpu")
+            if _differs_on_host(master, working, scratch[working.dtype]):
                 edited.add(name)
             continue
-        for cast, live in _pairs(master, working, _COMPARED_ON_DEVICE):
-            differs = (cast.view(-1).view(torch.uint8) != live.view(-1).view(torch.uint8)).any()
+        for piece, live in _pieces(master, working, _COMPARED_ON_DEVICE):
+            # In two steps, or torch would cast an offloaded master on the CPU.
+            cast = piece.to(live.device).to(live.dtype)
+            differs = (cast.view(torch.uint8) != live.view(torch.uint8)).any()
             on_device.setdefault(differs.device, []).append((name, differs))
     for found in on_device.values():
         # One transfer for each device, since each waits for it.
@@ -41,14 +45,23 @@ def edited_names(fragments: Sequence[Fragment]) -> set[str]:
     return edited
 
 
-def _pairs(master: torch.Tensor, working: torch.Tensor, most: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Contiguous pieces of the cast master, each with the same piece of the working copy."""
-    pieces: Iterable[tuple[torch.Tensor, torch.Tensor]]
+def _differs_on_host(master: torch.Tensor, working: torch.Tensor, scratch: torch.Tensor) -> bool:
+    for piece, live in _pieces(master, working, _COMPARED_ON_HOST):
+        cast = scratch if piece.numel() == _COMPARED_ON_HOST else scratch[: piece.numel()]
+        if _memcmp(cast.copy_(piece).data_ptr(), live.data_ptr(), live.nbytes):
+            return True
+    return False
+
+
+def _pieces(master: torch.Tensor, working: torch.Tensor, most: int) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """The same elements of both, as flat and contiguous tensors."""
     if master.is_contiguous() and working.is_contiguous():
-        pieces = zip(master.view(-1).split(most), working.view(-1).split(most))
-    else:
-        whole = Box.whole(master.shape)
-        pieces = ((master[box.slices(whole)], working[box.slices(whole)]) for box in slabs(whole.size, most))
-    for piece, live in pieces:
-        # In two steps, or torch would cast an offloaded master on the CPU.
-        yield piece.to(live.device).to(live.dtype).contiguous(), live.contiguous()
+        return zip(_flat(master).split(most), _flat(working).split(most))
+    whole = Box.whole(master.shape)
+    indexes = (box.slices(whole) for box in slabs(whole.size, most))
+    return ((_flat(master[index].contiguous()), _flat(working[index].contiguous())) for index in indexes)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    # A lone element may have any stride, which `view` to another dtype refuses.
+    return tensor.as_strided((tensor.numel(),), (1,))
