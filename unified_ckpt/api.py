@@ -117,7 +117,7 @@ def load(
         The checkpoint's path, and the client state.
 
     Raises:
-        CheckpointNotFoundError: No save was ever committed there.
+        CheckpointNotFoundError: There is nothing at the path, or it is a run's folder in which no save was committed.
 
     Example:
         >>> path, client_state = unified_ckpt.load("run", model, optimizer, scheduler=scheduler)

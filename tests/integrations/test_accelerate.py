@@ -141,6 +141,19 @@ def test_after_a_kill_in_the_first_save_nothing_is_found_and_nothing_is_loaded(t
     assert run_ranks(1, work, 2) == [(unified_ckpt.CheckpointNotFoundError, "checkpoint_0")]
 
 
+@pytest.mark.slow
+def test_a_save_over_a_stock_one_names_the_stale_optimizer_file(tmp_path):
+    def work(switch):
+        accelerator, *job = prepared("ddp", 1, unified_checkpoint=switch)
+        train(accelerator, *job, range(1))
+        with logged() as warnings:
+            accelerator.save_state(tmp_path)
+        return warnings
+
+    assert run_ranks(1, work, False) == [[]]
+    assert any(str(tmp_path / "optimizer.bin") in warning for warning in run_ranks(1, work, True)[0])
+
+
 def test_switched_off_it_is_stock(tmp_path):
     def off():
         job = prepared("ddp", 1, unified_checkpoint=False)

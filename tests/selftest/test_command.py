@@ -15,8 +15,8 @@ from tests.support.launchers import environment, launcher
 pytestmark = pytest.mark.slow
 
 
-def start(folder, *flags, ranks=None, **variables):
-    python = launcher("torchrun", ranks, module=True) if ranks else [sys.executable, "-m"]
+def start(folder, *flags, ranks=None, by="torchrun", **variables):
+    python = launcher(by, ranks, module=True) if ranks else [sys.executable, "-m"]
     command = [*python, "unified_ckpt", "selftest", "--folder", folder, "--size", "200KB", *flags]
     return subprocess.Popen(
         command, env=environment(**variables), text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
@@ -44,6 +44,12 @@ def test_two_ranks_share_one_stand_in_device_under_torchrun(tmp_path):
     assert len(saves) == 4
     assert all(0 < check["device_memory_after"] <= check["device_memory_before"] for check in saves), printed
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_pass_under_deepspeeds_launcher(tmp_path):
+    code, table = finish(start(tmp_path, ranks=2, by="deepspeed"))
+    assert code == 0 and "restart on 1 of 2 rank(s)" in table and "checks passed." in table, table
 
 
 def test_sigterm_still_gives_the_table_and_an_empty_folder(tmp_path):

@@ -17,10 +17,12 @@ import torch.distributed as dist
 
 from tests.support.faults import files_under, on_nodes
 from tests.support.ranks import run_ranks
+from unified_ckpt import OptionError
 from unified_ckpt.fragment import SECOND_MOMENT
 from unified_ckpt.integrations.engine import load_unified
 from unified_ckpt.loading import reshard
 from unified_ckpt.selftest import supervisor, training, worker
+from unified_ckpt.selftest.launch import Launch
 from unified_ckpt.storage import LocalStore
 
 
@@ -212,3 +214,13 @@ def test_a_disk_that_does_not_answer_is_named(tmp_path, monkeypatch):
     found = failures(run_ranks(2, selftest, tmp_path, timeout=3))
     assert found == {"folder is writable": f"Rank 1: {tmp_path} did not answer within 3 s."}
     assert not files_under(tmp_path)
+
+
+@pytest.mark.parametrize("count", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_processes_that_would_each_test_only_themselves_are_refused(monkeypatch, count):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    monkeypatch.setenv(count, "8")
+    with pytest.raises(OptionError, match=f"{count}.*torchrun"):
+        Launch.from_environment()
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert Launch.from_environment().size == 1

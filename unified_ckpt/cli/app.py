@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from enum import Enum
 from typing import Annotated
 
@@ -293,7 +294,8 @@ def selftest(
 def main() -> None:
     stop_on_signals()
     with quick_exit():
-        app(prog_name="unified-ckpt")
+        # DeepSpeed's launcher puts this before the command, and sets LOCAL_RANK too.
+        app(sys.argv[2:] if sys.argv[1:] and sys.argv[1].startswith("--local_rank=") else None, "unified-ckpt")
 
 
 def _dtype(text: str | None) -> str | None:

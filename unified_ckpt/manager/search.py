@@ -194,10 +194,13 @@ class Locator:
             return Search([Candidate(root)])
         marker = self._naming.marker(root)
         contents = [content for content in self.views.distinct(marker.read) if content is not None]
-        saves = [save for save in map(marked_save, contents) if save and self._naming.fits(save.name)]
+        found = [marked_save(content) for content in contents]
+        # ZeRO-3's `save_model` may leave an engine's save in a Trainer's folder. That says nothing of checkpoint-N.
+        found = [save for save in found if save is None or self._naming.fits(save.name)]
+        saves = [save for save in found if save]
         marked = next(iter(newest_first({save.name: save for save in saves}.values())), None)
         named = dict.fromkeys([marked.name] if marked else [], marker.path) | dict.fromkeys(pointed, root.path(pointer))
-        search = Search(marker=marker.path if contents else None)
+        search = Search(marker=marker.path if found else None)
         if only is not None:
             search.candidates = [Candidate(root.child(only), only, marker.path)] if only in named else []
             return search
@@ -207,7 +210,7 @@ class Locator:
         if not any_name:
             search.unfinished = [name for name in _unfinished(survey) if name not in named]
             # If no save ever finished, there is nothing to resume, and nothing has been lost.
-            if not contents and set(order) <= set(search.unfinished):
+            if not found and set(order) <= set(search.unfinished):
                 return search
         for name in order:
             may_skip = name != order[-1] and pointed != [name]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from unified_ckpt.errors import OptionError
+from unified_ckpt.errors import CorruptCheckpointError, OptionError
 from unified_ckpt.exporters.outputs import Output, Slabs, render
 from unified_ckpt.format.manifest import DATA_FOLDER, MANIFEST, MOST_BYTES, DerivedFile, Manifest
+from unified_ckpt.format.reader import derived_fault
 from unified_ckpt.format.safetensors import CHUNK_BYTES
 from unified_ckpt.format.torch_file import Write
 from unified_ckpt.storage import Store, check_name
@@ -77,6 +78,21 @@ def relist(folder: Store, written: Mapping[str, DerivedFile], deleted: Iterable[
         manifest, gone = Manifest.decode(data, folder.path(MANIFEST)), set(deleted)
         derived = {name: file for name, file in manifest.derived.items() if name not in gone} | dict(written)
         folder.write(MANIFEST, manifest.model_copy(update={"derived": derived}).encode())
+
+
+def download_missing(checkpoint: Store, folder: Store, leave_out: Callable[[str], bool]) -> None:
+    """Copy a committed checkpoint's files with fixed names into a folder, for code that reads them there."""
+    manifest = Manifest.decode(checkpoint.read(MANIFEST, MOST_BYTES) or b"", checkpoint.path(MANIFEST))
+    buffer = memoryview(bytearray(CHUNK_BYTES))
+    for name, file in manifest.derived.items():
+        if leave_out(name) or folder.size(name) is not None:
+            continue
+        with folder.writing(name, file.size) as sink:
+            for start in range(0, file.size, CHUNK_BYTES):
+                checkpoint.read_into(name, start, chunk := buffer[: file.size - start])
+                sink.write(chunk)
+        if fault := derived_fault(folder, name, file):
+            raise CorruptCheckpointError(f"The copy from {checkpoint.location} is damaged: {fault}.")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

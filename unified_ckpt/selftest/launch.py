@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 from unified_ckpt.errors import OptionError, RankError
 
+# What srun and mpirun set.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -27,6 +30,12 @@ class Launch:
     @classmethod
     def from_environment(cls) -> Launch:
         size = _number("WORLD_SIZE", 1)
+        started_by = next((name for name in _TASK_COUNTS if _number(name, 1) > 1), None)
+        if started_by and not os.environ.get("WORLD_SIZE"):
+            raise OptionError(
+                f"{started_by} shows several processes, but WORLD_SIZE is not set, so each would test only itself. "
+                "Start this with torchrun."
+            )
         if size == 1:
             return cls()
         needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -36,7 +45,7 @@ class Launch:
             rank=_number("RANK"),
             size=size,
             local_rank=_number("LOCAL_RANK"),
-            local_size=_number("LOCAL_WORLD_SIZE", 1),
+            local_size=_number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 1)),
             address=os.environ["MASTER_ADDR"],
             port=_number("MASTER_PORT"),
         )

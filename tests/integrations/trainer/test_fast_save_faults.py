@@ -146,3 +146,8 @@ def test_fsdp2_goes_on_from_the_last_step_after_losing_the_first_node(unbroken, 
     assert on_nodes(tmp_path, "ab", work, {6: crash}) == [None, None]
     shutil.rmtree(tmp_path / "a")
     assert_same_run(merged(on_nodes(tmp_path, "cb", work, {})), unbroken, after=5)
+
+
+def test_the_runs_folder_as_a_path_finds_the_fast_save(unbroken):
+    assert launch({6: crash}) is None
+    assert_same_run(launch(options={"auto_resume": None}, resume="out"), unbroken, after=5, tolerance=0)

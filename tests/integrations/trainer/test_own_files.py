@@ -1,5 +1,6 @@
 """The files in `checkpoint-N` that a subclass or a callback writes are its own."""
 
+import json
 import os
 from pathlib import Path
 
@@ -100,15 +101,21 @@ def test_a_callback_rewrites_the_model_file(tmp_path, options):
     assert "head.safetensors" in error_of(unified_ckpt.open(folder).verify)[1]
 
 
-def test_with_remote_dir_the_owners_files_go_there_too(tmp_path):
+@pytest.mark.parametrize("subclass", [True, pytest.param(False, marks=slow)])
+def test_with_remote_dir_callbacks_find_the_files_and_their_changes_are_uploaded(tmp_path, subclass):
     class Adding(Trainer):
         def _save(self, output_dir=None, state_dict=None):
             super()._save(output_dir, state_dict)
 
-    remote = {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "remote")}, "trainer_class": Adding}
-    record = run_trainer(
-        1, tmp_path / "out", "plain", trainer_keywords={"callbacks": [SplitsTheHead()]}, **RUN | remote
-    )
+    class ReadsTheState(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            file = Path(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json")
+            assert json.loads(file.read_text())["global_step"] == state.global_step
+
+    options = {"remote_dir": str(tmp_path / "remote"), "async_save": not subclass}
+    remote = {"unified_checkpoint_config": options, "trainer_class": Adding if subclass else Trainer}
+    callbacks = {"callbacks": [SplitsTheHead(), ReadsTheState()]}
+    record = run_trainer(1, tmp_path / "out", "plain", trainer_keywords=callbacks, **RUN | remote)
     folder = tmp_path / "remote" / "checkpoint-4"
     unified_ckpt.open(folder).verify()
     assert_holds(folder / "model.safetensors", record.states[4])

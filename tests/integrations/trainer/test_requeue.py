@@ -105,3 +105,14 @@ def test_auto_resume_does_not_start_afresh_once_a_save_has_finished(killed, tmp_
         os.unlink(tmp_path / MARKER)
         os.unlink(tmp_path / "checkpoint-2" / MANIFEST)
     assert run_ranks(1, error_of, fit, tmp_path, "plain", **RUN | AUTO)[0][0] is CorruptCheckpointError
+
+
+@pytest.mark.slow
+def test_a_final_model_that_zero3_saved_as_a_checkpoint_is_no_save_of_the_run(tmp_path):
+    def work():
+        os.environ["UNIFIED_CHECKPOINT"] = "1"
+        fit(tmp_path, "zero3", max_steps=1, save_strategy="no", after=lambda trainer: trainer.save_model())
+
+    run_ranks(1, work)
+    assert (tmp_path / MARKER).exists() and (tmp_path / "global_step1" / MANIFEST).exists()
+    assert transformers.trainer_utils.get_last_checkpoint(str(tmp_path)) is None

@@ -141,6 +141,7 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
                 )
             models = _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters")), alone)
             if options.save_model_weights:
+                files.warn_of_stock_files(comm, folder)
                 files.add_to(models)
             return manager.save(target, models, options)
 

@@ -10,7 +10,9 @@ from accelerate.utils import DistributedType
 
 from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
+from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names
+from unified_ckpt.errors import warn_once
 from unified_ckpt.exporters import model_folder
 from unified_ckpt.exporters.outputs import Output
 from unified_ckpt.fragment import Catalog
@@ -49,6 +51,13 @@ class ModelFiles:
         for hook in hooks:
             hook(models, weights, folder)
         self._left = [number for number in self._left if any(given[number] is left for left in weights)]
+
+    def warn_of_stock_files(self, comm: RankGroup, folder: str) -> None:
+        if self._left and comm.rank == 0 and os.path.isfile(old := os.path.join(folder, "optimizer.bin")):
+            warn_once(
+                f"{old} is from an earlier stock save. A job without this package would load it together with the new "
+                "weights, and not notice. Delete it once this save is committed."
+            )
 
     def add_to(self, models: Models) -> None:
         for contents in models.values():

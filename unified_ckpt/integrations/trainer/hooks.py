@@ -122,6 +122,8 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
         return original(trainer, resume_from_checkpoint, *args, **kwargs)
     session = Session(trainer, options)
     session.fast = fast_saves.for_session(session)
+    if _is_own_run(session, resume_from_checkpoint):
+        resume_from_checkpoint = True
     with ExitStack() as stack:
         # Scripts give True if they see any checkpoint-N, finished or not, and stock takes False for None.
         has_path = bool(resume_from_checkpoint) and resume_from_checkpoint is not True
@@ -161,6 +163,14 @@ def _is_interrupted_save(session: Session, resume: Any) -> bool:
     if interrupted:
         session.comm.warn(f"The save of {resume} never finished. The run goes on from its last whole one, if any.")
     return interrupted
+
+
+def _is_own_run(session: Session, resume: Any) -> bool:
+    """The run's folder means its newest checkpoint, which may be in `local_dir`."""
+    if not (session.fast and resume and isinstance(resume, str | os.PathLike)):
+        return False
+    with session.comm.operation("the search for a checkpoint"):
+        return session.comm.broadcast(open_store(resume).identity() == session.fast.folder.durable.root.identity())
 
 
 def _is_last(session: Session, resume: Any) -> bool:

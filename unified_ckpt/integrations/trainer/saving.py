@@ -153,21 +153,34 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         # Beside a fast folder, the copies are for that.
         chosen = options.model_copy(update={"peer_copies": 0}) if options.local_dir else options
         manager.save(Target(name), {None: main, **parts}, chosen, twin)
-    if options.remote_dir and not has_files:
-        open_store(local).tidy()
-        return
-    if reader := "the upload of the model's files" if options.remote_dir else subclasses.reader_of_the_folder(trainer):
-        if options.async_save and registry.first_time(reader):
-            comm.warn(f"Training waits for each background save, since {reader} needs the whole folder.")
+    reader = subclasses.reader_of_the_folder(trainer)
+    waits_for = reader or ("the upload of the model's files" if options.remote_dir and has_files else None)
+    if waits_for:
+        if options.async_save and registry.first_time(waits_for):
+            comm.warn(f"Training waits for each background save, since {waits_for} needs the whole folder.")
         settle()
+    if not options.remote_dir:
+        if reader and comm.rank == 0:
+            session.after_callbacks = partial(_list_changes, adopted.Watch(local))
+        if args.push_to_hub:
+            settle()
+            hub.push_checkpoint(trainer, local)
+    elif waits_for:
+        if reader:
+            _download(comm, root.child(name), local)
         watch = adopted.Watch(local) if comm.rank == 0 else None
-        if options.remote_dir:
-            session.after_callbacks = partial(_upload_changes, comm, local, watch, root.child(name))
-        elif watch:
-            session.after_callbacks = partial(_list_changes, watch)
-    if args.push_to_hub and not options.remote_dir:
-        settle()
-        hub.push_checkpoint(trainer, local)
+        session.after_callbacks = partial(_upload_changes, comm, local, watch, root.child(name))
+    else:
+        open_store(local).tidy()
+
+
+def _download(comm: RankGroup, remote: Store, local: str) -> None:
+    """Callbacks look for the checkpoint in `output_dir`. They get the model's files and Trainer's state."""
+    with comm.operation("the download of the model's files"):
+        if comm.rank == 0:
+            adopted.download_missing(
+                remote, open_store(local), lambda name: name.startswith(("optimizer", "rng_state"))
+            )
 
 
 def _list_changes(watch: adopted.Watch) -> None:
