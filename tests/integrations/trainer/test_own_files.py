@@ -193,7 +193,9 @@ def test_stock_trainer_cannot_resume_in_silence(tmp_path, world, backend):
         arguments = TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], disable_tqdm=True, **RUN)
         with pytest.raises(ValueError, match="UNIFIED_CHECKPOINT=1") as raised:
             Trainer(models.llama(), arguments, train_dataset=Samples()).train(resume_from_checkpoint=True)
-        return raised.type
+        (tmp_path / f"error of rank {os.environ['RANK']}").write_text(raised.typename)
+        os._exit(1)  # as a job would, or the other ranks wait for this one in their first step
 
     run_ranks(world, fit, tmp_path, backend, stop=2, **RUN)
-    assert run_ranks(world, stock, may_die=world > 1)[0] is ValueError
+    run_ranks(world, stock, may_die=True)
+    assert (tmp_path / "error of rank 0").read_text() == "ValueError"
