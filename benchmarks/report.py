@@ -72,6 +72,7 @@ AMOUNTS = [
     Amount("Memory for a load", "MiB second load: ours", "{:.0f} MiB", 256),
     Amount("Memory for a gather", "MiB gather: ours", "{:.0f} MiB", 256),
     Amount("The most of those three, for a tenth of the model", "MiB of a tenth", "{:.0f} MiB", 256),
+    Amount("Memory for a save to S3", "MiB S3 save: ours", "{:.0f} MiB", 256),
     Amount("Memory for stock's gather", "MiB gather: stock", "{:,.0f} MiB"),
     Amount("{light_ranks:,} ranks: exchanges in a save", "coordination: exchanges", "{:.0f}", 4),
     Amount("{light_ranks:,} ranks: exchanges in a job's first save", "coordination: exchanges, first save", "{:.0f}"),

@@ -26,7 +26,8 @@ from unified_ckpt.storage.base import (
 from unified_ckpt.storage.services import IN_FLIGHT, SERVICES, Service, error_code
 
 # S3 and OSS take up to 10,000 parts of up to 5 GiB. All but the last must have 5 MiB on S3 and 100 KB on OSS.
-PART_BYTES = 16 << 20
+# The client copies each part in flight, so larger ones would take a save beyond 256 MiB.
+PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
 _PARTS_IN_FLIGHT = 8
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w-]+=[^\s\"']*")
