@@ -195,9 +195,9 @@ class Locator:
         marker = self._naming.marker(root)
         contents = [content for content in self.views.distinct(marker.read) if content is not None]
         found = [marked_save(content) for content in contents]
-        # ZeRO-3's `save_model` may leave an engine's save in a Trainer's folder. That says nothing of checkpoint-N.
-        found = [save for save in found if save is None or self._naming.fits(save.name)]
-        saves = [save for save in found if save]
+        saves = [save for save in found if save and self._naming.fits(save.name)]
+        # ZeRO-3's `save_model` may leave an engine's save in a Trainer's folder, with no checkpoint-N before it.
+        found = [save for save in found if save is None or save in saves or save.follows or save.saw]
         marked = next(iter(newest_first({save.name: save for save in saves}.values())), None)
         named = dict.fromkeys([marked.name] if marked else [], marker.path) | dict.fromkeys(pointed, root.path(pointer))
         search = Search(marker=marker.path if found else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,19 +80,20 @@ def relist(folder: Store, written: Mapping[str, DerivedFile], deleted: Iterable[
         folder.write(MANIFEST, manifest.model_copy(update={"derived": derived}).encode())
 
 
-def download_missing(checkpoint: Store, folder: Store, leave_out: Callable[[str], bool]) -> None:
-    """Copy a committed checkpoint's files with fixed names into a folder, for code that reads them there."""
-    manifest = Manifest.decode(checkpoint.read(MANIFEST, MOST_BYTES) or b"", checkpoint.path(MANIFEST))
-    buffer = memoryview(bytearray(CHUNK_BYTES))
-    for name, file in manifest.derived.items():
-        if leave_out(name) or folder.size(name) is not None:
-            continue
-        with folder.writing(name, file.size) as sink:
-            for start in range(0, file.size, CHUNK_BYTES):
-                checkpoint.read_into(name, start, chunk := buffer[: file.size - start])
-                sink.write(chunk)
-        if fault := derived_fault(folder, name, file):
-            raise CorruptCheckpointError(f"The copy from {checkpoint.location} is damaged: {fault}.")
+def listed(checkpoint: Store) -> Mapping[str, DerivedFile]:
+    """The files with fixed names that a checkpoint's manifest lists."""
+    data = checkpoint.read(MANIFEST, MOST_BYTES)
+    return {} if data is None else Manifest.decode(data, checkpoint.path(MANIFEST)).derived
+
+
+def download(checkpoint: Store, folder: Store, name: str, file: DerivedFile) -> None:
+    buffer = memoryview(bytearray(min(file.size, CHUNK_BYTES)))
+    with folder.writing(name, file.size) as sink:
+        for start in range(0, file.size, CHUNK_BYTES):
+            checkpoint.read_into(name, start, chunk := buffer[: file.size - start])
+            sink.write(chunk)
+    if fault := derived_fault(folder, name, file):
+        raise CorruptCheckpointError(f"The copy from {checkpoint.location} is damaged: {fault}.")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

@@ -124,6 +124,25 @@ def test_with_remote_dir_callbacks_find_the_files_and_their_changes_are_uploaded
 
 
 @slow
+def test_with_remote_dir_a_callback_on_one_rank_gets_fresh_files_and_nothing_else_is_deleted(tmp_path):
+    def on_first_rank(trainer):
+        if trainer.is_world_process_zero():
+            trainer.add_callback(SplitsTheHead())
+
+    earlier = tmp_path / "out" / "checkpoint-4"
+    earlier.mkdir(parents=True)
+    (earlier / "model.safetensors").write_text("of an earlier run")
+    (earlier / "notes.txt").write_text("mine")
+    settings = {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "remote")}, "before": on_first_rank}
+    record = run_trainer(2, tmp_path / "out", "ddp", **RUN | settings)
+    folder = tmp_path / "remote" / "checkpoint-4"
+    unified_ckpt.open(folder).verify()
+    assert_holds(folder / "model.safetensors", record.states[4])
+    assert (folder / "head.safetensors").exists() and not (folder / "notes.txt").exists()
+    assert sorted(path.name for path in (tmp_path / "out").rglob("*")) == ["checkpoint-4", "notes.txt"]
+
+
+@slow
 def test_a_remote_dir_that_is_output_dir_keeps_its_checkpoints(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "mount").symlink_to(tmp_path / "out")

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import transformers.trainer_utils
+from transformers import TrainerCallback
 
 from tests.manager.launches import killed_before
 from tests.support.faults import MANIFEST, MARKER, data_file, flip, restore
@@ -108,11 +109,29 @@ def test_auto_resume_does_not_start_afresh_once_a_save_has_finished(killed, tmp_
 
 
 @pytest.mark.slow
-def test_a_final_model_that_zero3_saved_as_a_checkpoint_is_no_save_of_the_run(tmp_path):
+@pytest.mark.parametrize("strategy", ["no", "steps"])
+def test_a_final_model_that_zero3_saved_as_a_checkpoint_is_no_save_of_the_run(tmp_path, strategy):
     def work():
         os.environ["UNIFIED_CHECKPOINT"] = "1"
-        fit(tmp_path, "zero3", max_steps=1, save_strategy="no", after=lambda trainer: trainer.save_model())
+        fit(tmp_path, "zero3", max_steps=1, save_strategy=strategy, after=lambda trainer: trainer.save_model())
 
     run_ranks(1, work)
     assert (tmp_path / MARKER).exists() and (tmp_path / "global_step1" / MANIFEST).exists()
-    assert transformers.trainer_utils.get_last_checkpoint(str(tmp_path)) is None
+    if strategy == "no":
+        assert transformers.trainer_utils.get_last_checkpoint(str(tmp_path)) is None
+    else:
+        shutil.rmtree(tmp_path / "checkpoint-1")
+        assert error_of(transformers.trainer_utils.get_last_checkpoint, str(tmp_path))[0] is CorruptCheckpointError
+
+
+@pytest.mark.slow
+def test_with_remote_dir_a_kill_in_a_callback_does_not_trap_the_script(unbroken, tmp_path):
+    class Dies(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            os._exit(1)
+
+    out, settings = tmp_path / "out", RUN | {"unified_checkpoint_config": {"remote_dir": str(tmp_path / "remote")}}
+    run_ranks(1, fit, out, "plain", trainer_keywords={"callbacks": [Dies()]}, may_die=True, **settings)
+    last = transformers.trainer_utils.get_last_checkpoint(str(out))
+    assert {"model.safetensors", "trainer_state.json", "rng_state.pth"} <= set(os.listdir(last))
+    assert_same_run(run_trainer(1, out, "plain", resume=last, **settings), unbroken, 2)

@@ -9,7 +9,7 @@ from typing import Any
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.errors import CheckpointNotFoundError
 from unified_ckpt.integrations.patching import Original
-from unified_ckpt.integrations.trainer import folders
+from unified_ckpt.integrations.trainer import folders, local_copy
 from unified_ckpt.manager.manager import CheckpointManager
 from unified_ckpt.manager.naming import TRAINER
 from unified_ckpt.storage import open_store
@@ -42,4 +42,6 @@ def is_interrupted_save(run: CheckpointManager, path: Any) -> bool:
     if not TRAINER.fits(name) or not run.comm.broadcast(parent.identity() == run.root.identity()):
         return False
     numbers = [int(other.partition("-")[2]) for other in TRAINER.folders(run.locator.entries(run.root))]
-    return int(name.partition("-")[2]) == max(numbers, default=None) and name in run.locator.search(None).unfinished
+    if int(name.partition("-")[2]) != max(numbers, default=None):
+        return False
+    return run.comm.broadcast(local_copy.is_left_over(path)) or name in run.locator.search(None).unfinished

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import shutil
 import tempfile
 from functools import partial
 from typing import Any, cast
@@ -26,6 +25,7 @@ from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
 from unified_ckpt.integrations.trainer import folders, hub, model_files, subclasses
+from unified_ckpt.integrations.trainer.local_copy import LocalCopy
 from unified_ckpt.integrations.trainer.session import Session
 from unified_ckpt.loading.load import load
 from unified_ckpt.manager.managed_save import Target
@@ -127,7 +127,11 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         settle()
         root, watch = run_folder(session, trial), adopted.Watch(local) if comm.rank == 0 else None
         best_step = comm.defer(trainer.state.best_global_step, lambda steps: steps[0])
+        # A callback may be there on some ranks only.
+        any_reader = comm.defer(subclasses.reader_of_the_folder(trainer), lambda found: next(filter(None, found), None))
         _call_the_savers(session, local, None if by_owner else staging)
+        if has_files:
+            comm.barrier()  # any rank may be writing
         _note_best(session, root, name, best_step())
         job, state = session.job(), _exported_state(trainer)
         theirs = watch.written() if watch and (has_files or not options.remote_dir) else []
@@ -153,7 +157,7 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         # Beside a fast folder, the copies are for that.
         chosen = options.model_copy(update={"peer_copies": 0}) if options.local_dir else options
         manager.save(Target(name), {None: main, **parts}, chosen, twin)
-    reader = subclasses.reader_of_the_folder(trainer)
+    reader = any_reader()
     waits_for = reader or ("the upload of the model's files" if options.remote_dir and has_files else None)
     if waits_for:
         if options.async_save and registry.first_time(waits_for):
@@ -166,21 +170,11 @@ def save_checkpoint(session: Session, trial: Any) -> None:
             settle()
             hub.push_checkpoint(trainer, local)
     elif waits_for:
-        if reader:
-            _download(comm, root.child(name), local)
-        watch = adopted.Watch(local) if comm.rank == 0 else None
-        session.after_callbacks = partial(_upload_changes, comm, local, watch, root.child(name))
+        copy = LocalCopy(comm, local, root.child(name), watch)
+        copy.prepare(download=reader is not None)
+        session.after_callbacks = copy.finish
     else:
         open_store(local).tidy()
-
-
-def _download(comm: RankGroup, remote: Store, local: str) -> None:
-    """Callbacks look for the checkpoint in `output_dir`. They get the model's files and Trainer's state."""
-    with comm.operation("the download of the model's files"):
-        if comm.rank == 0:
-            adopted.download_missing(
-                remote, open_store(local), lambda name: name.startswith(("optimizer", "rng_state"))
-            )
 
 
 def _list_changes(watch: adopted.Watch) -> None:
@@ -188,24 +182,6 @@ def _list_changes(watch: adopted.Watch) -> None:
     written, deleted = watch.written(), watch.deleted()
     if written or deleted:
         adopted.relist(open_store(watch.folder), watch.digests(written), deleted)
-
-
-def _upload_changes(comm: RankGroup, local: str, watch: adopted.Watch | None, remote: Store) -> None:
-    """The same with `remote_dir`. All ranks call, and rank 0 has the `watch`."""
-    with comm.operation("the upload of the model's files"):
-        comm.barrier()
-        if watch:
-            deleted = watch.deleted()
-            adopted.relist(remote, watch.upload(watch.written(), remote), deleted)
-            for name in deleted:
-                remote.remove(name)
-            # Retention does not reach the local folder, and all of it has been uploaded. But it may be the checkpoint
-            # itself, under another path or through a mount.
-            if not save_ids(open_store(local).entries()):
-                shutil.rmtree(local, ignore_errors=True)
-        comm.barrier()
-        # On another node, a script would take the empty folder for a checkpoint.
-        open_store(local).tidy()
 
 
 def _add_weight_files(contents: Contents, model: Any) -> None:
