@@ -3,11 +3,15 @@
 import argparse
 import dataclasses
 import json
+import os
 import re
 import sys
 import warnings
 from collections import Counter
 from pathlib import Path
+
+# bitsandbytes would ask the Hub for a kernel.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 from tests.differential.catalog import CASES, GROUPS
 from tests.differential.judge import Verdict, judge
