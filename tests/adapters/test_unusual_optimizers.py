@@ -319,3 +319,12 @@ def test_paged_state_is_made_by_the_optimizer_that_pages_it(tmp_path):
         return {slot: (hasattr(value, "is_paged"), value.sum()) for slot, value in second.state[model.weight].items()}
 
     assert run_ranks(1, work) == [{"state1": (True, 9), "absmax1": (False, 2)}]
+
+
+@pytest.mark.slow
+def test_state_that_is_kept_in_the_groups_by_parameter_returns(tmp_path):
+    losses = run_ranks(
+        2, resume_exactly, tmp_path, [(backend, optimizers.InGroups) for backend in ("ddp", "fsdp2", 2, 3)]
+    )
+    on_one = run_ranks(1, resumed, tmp_path, "ddp", optimizers.InGroups)[0]
+    assert on_one == pytest.approx(losses[0]["ddp", "InGroups"], abs=1e-4)

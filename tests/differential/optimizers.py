@@ -47,9 +47,16 @@ def _optim_value(value):
         model=wide_llama if low_bit else models.llama,
         state_follows_shard=low_bit,
         needs=tuple(module for word, module in MODULES.items() if word in value)[:1],
-        # Trainer refuses the layerwise ones in a distributed run.
-        backends=("plain",) if value.endswith("layerwise") else BACKENDS,
+        backends=_backends_of(value),
     )
+
+
+def _backends_of(value):
+    # Trainer refuses these in a distributed run.
+    if value.endswith("layerwise"):
+        return ("plain",)
+    # Under FSDP2, stock's own save wipes GrokAdamW's state, so no run of stock is an oracle.
+    return tuple(backend for backend in BACKENDS if (value, backend) != ("grokadamw", "fsdp2"))
 
 
 def _import_timm_optimizers():

@@ -99,6 +99,8 @@ def _leaves(path, value):
         yield from _leaves(path, value.full_tensor())
     elif hasattr(value, "__tensor_flatten__"):
         yield from _leaves(path, {name: getattr(value, name) for name in value.__tensor_flatten__()[0]})
+    elif torch.is_tensor(value) and value.is_floating_point() and value.itemsize == 1:
+        yield from _leaves(path, value.view(torch.uint8))  # pickle cannot read these back
     elif torch.is_tensor(value):
         yield path, value.detach().to_dense().to("cpu", copy=True).contiguous()
     elif isinstance(value, dict):

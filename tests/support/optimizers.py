@@ -38,6 +38,20 @@ class Anchored(torch.optim.Optimizer):
                 param.sub_(param.grad + (param - start), alpha=group["lr"])
 
 
+class InGroups(torch.optim.Optimizer):
+    """As GrokAdamW does, it keeps its momentum in the groups, by parameter."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 1e-1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                momentum = group.setdefault("state", {}).setdefault(param, torch.zeros_like(param))
+                param.sub_(momentum.mul_(0.9).add_(param.grad), alpha=group["lr"])
+
+
 class Warm(torch.optim.AdamW):
     """Keeps a counter on itself, and saves it as torch says to."""
 

@@ -192,6 +192,7 @@ class Owner:
         for inner in self._inner.values():
             inner.state.clear()
         self.optimizer.load_state_dict(state_dict)
+        self._relink_group_state(state_dict)
         # torch casts all tensors to their parameter's dtype, and garbles strings. The unbroken run has neither.
         for master in self.masters:
             live = getattr(self.optimizer, "state", {}).get(master, {})
@@ -199,6 +200,15 @@ class Owner:
                 cast = torch.is_tensor(value) and getattr(live.get(slot), "dtype", None) == master.dtype != value.dtype
                 if cast or (isinstance(value, str) and slot in live):
                     live[slot] = value
+
+    def _relink_group_state(self, state_dict: Any) -> None:
+        """GrokAdamW keeps its state in the groups, by parameter. torch's load copies those keys, which loses it."""
+        masters = set(map(id, self.masters))
+        listed = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+        for group, given in zip(self.optimizer.param_groups, listed if isinstance(listed, list) else ()):
+            for name, value in given.items() if isinstance(given, Mapping) else ():
+                if isinstance(value, dict) and masters.intersection(map(id, value)):
+                    group[name] = value
 
 
 def owners_of(flat_params: Sequence[FlatParameter]) -> list[Owner]:
