@@ -31,6 +31,8 @@ MODULES = {
     "npu": "torch_npu",
     "anyprecision": "torchdistx",
 }
+# Under FSDP2, stock's own save changes the state of some optimizers, so no run of stock is an oracle for them.
+_NOT_FSDP2 = tuple(backend for backend in BACKENDS if backend != "fsdp2")
 
 
 def _optim_value(value):
@@ -55,8 +57,7 @@ def _backends_of(value):
     # Trainer refuses these in a distributed run.
     if value.endswith("layerwise"):
         return ("plain",)
-    # Under FSDP2, stock's own save wipes GrokAdamW's state, so no run of stock is an oracle.
-    return tuple(backend for backend in BACKENDS if (value, backend) != ("grokadamw", "fsdp2"))
+    return _NOT_FSDP2 if value == "grokadamw" else BACKENDS
 
 
 def _import_timm_optimizers():
@@ -100,7 +101,7 @@ LIBRARIES = [
     _library("timm.optim.adan:Adan"),
     _library("timm.optim.kron:Kron", deterministic=True),
     _library("timm.optim.lamb:Lamb"),
-    _library("timm.optim.lookahead:Lookahead", wraps="torch.optim:AdamW", k=2),
+    _library("timm.optim.lookahead:Lookahead", wraps="torch.optim:AdamW", k=2, subject={"backends": _NOT_FSDP2}),
     _library("timm.optim.madgrad:MADGRAD"),
     _library("timm.optim.muon:Muon"),
     _library("timm.optim.nvnovograd:NvNovoGrad"),

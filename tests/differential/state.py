@@ -59,6 +59,8 @@ def bound_to_shards(trainer):
                 bound.add(str(slot))  # quantized in blocks of its shard
             elif not (partitioned and elementwise):
                 loose[f"{slot}/{number}"] = value
+    if not partitioned:  # LOMO steps within the backward pass, so DDP's replicas drift apart
+        loose |= {name: param for name, param in trainer.model.named_parameters() if param.requires_grad}
     everything = {} if stage3 else optimizer.state_dict()
     own = {key: value for key, value in everything.items() if key not in ("state", "param_groups")}
     shared = {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
