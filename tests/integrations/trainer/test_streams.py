@@ -18,6 +18,7 @@ from transformers import TrainerCallback, default_data_collator
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.trainers import assert_same_run, fit, merged, sample
+from unified_ckpt.integrations.trainer.stream_workers import MarkingCollator
 
 REPLAYED = "read again from the start of the epoch"
 SEPARATELY = {"accelerator_config": {"dispatch_batches": False}}
@@ -273,3 +274,40 @@ def test_at_row_100000_each_worker_reads_one_shard_and_a_few_batches_again(tmp_p
     assert_same_run(resumed, unbroken, after=200, tolerance=0)
     seen_before = [n for n in map(int, log.read_text().split()) if n < 90_000 or 100_000 <= n < 110_000]
     assert min(seen_before) >= 88_000 and len(seen_before) <= 8 * 500 and not resumed.warnings
+
+
+class Wrapping(torch.utils.data.IterableDataset):
+    """As a stream that packs rows does, it hands its state on. `datasets` then goes there on every pass."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        yield from self.stream
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world, backend", [(1, "plain"), (2, "ddp")])
+def test_a_stream_that_remembers_a_loaded_state_has_whole_epochs_after_the_resumed_one(tmp_path, world, backend):
+    write_shards(tmp_path / "data", "parquet", [24, 24])
+    settings = {"backend": backend, "per_device_train_batch_size": 4 // world}
+    runs = Runs(tmp_path, world, lambda log: Wrapping(hub_stream(tmp_path / "data", "parquet", log)), **settings)
+    assert_same_run(resumed := runs.resume(4, world), runs.unbroken, after=4, tolerance=0)
+    assert not resumed.warnings
+
+
+@pytest.mark.slow
+def test_a_wrong_state_is_replayed_from_the_first_row_on_two_ranks(tmp_path):
+    runs = Runs(tmp_path, 2, lambda log: Counting(200, log, lambda at: {"at": at - at % 2 * 2}), max_steps=6)
+    assert len(runs.again(4, world=2)) == 48 and REPLAYED in runs.last.warnings[0]
+
+
+def test_a_batch_that_is_a_view_of_one_element_has_a_digest():
+    collator = MarkingCollator(lambda rows: torch.tensor(rows)[:, 0], Counting(1, None))
+    assert collator([[1.0, 2.0]])[1].digest == collator([[1.0, 3.0]])[1].digest != collator([[2.0, 2.0]])[1].digest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import pickle
@@ -111,6 +112,20 @@ def start_state(dataset: Any) -> Any:
     return {} if is_hub_stream(dataset) else pickle.loads(pickle.dumps(dataset.state_dict()))
 
 
+def seeks_on_every_pass(dataset: Any, saved: Any) -> bool:
+    """Whether a loaded state holds for later passes too, as in a wrapper around a stream of `datasets`.
+
+    This reads two rows, and leaves the stream wherever that takes it.
+    """
+    state, generators = saved
+    dataset.load_state_dict(copy.deepcopy(state))
+    digests = [xxhash.xxh3_64(), xxhash.xxh3_64()]
+    for digest in digests:
+        set_generator_states(generators)
+        _add_to_digest(digest, list(islice(dataset, 1)))
+    return digests[0].digest() == digests[1].digest()
+
+
 def is_hub_stream(dataset: Any) -> bool:
     return "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].IterableDataset)
 
@@ -154,7 +169,9 @@ def _add_to_digest(digest: xxhash.xxh3_64, value: Any) -> None:
     """Numbers, text and dense host tensors count. Other objects may differ between processes."""
     if isinstance(value, torch.Tensor):
         if value.device.type == "cpu" and value.layout == torch.strided and not (value.is_nested or value.is_quantized):
-            digest.update(value.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+            # A lone element counts as contiguous with any stride, which `view` refuses.
+            packed = value.detach().flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(packed.view(torch.uint8).numpy().data)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         digest.update(value.tobytes())
     elif isinstance(value, Mapping | list | tuple):

@@ -94,9 +94,14 @@ class TrackedStream:
         # Kept for all epochs, since its workers may be persistent.
         self.torch_loader = self._copy(collate_fn=MarkingCollator(self._plain.collate_fn, self._dataset))
         self._begin(self._position_after(0))
+        # Set while the stream would begin its next pass where the resume has sought to.
+        self._undo_seek: Callable[[], None] | None = None
 
     def from_start(self) -> None:
         """Track the next pass over the loader."""
+        if self._undo_seek:
+            self._undo_seek()
+            self._undo_seek = None
 
         def batches() -> Iterator[Any]:
             self._begin(self._position_after(0))
@@ -200,8 +205,9 @@ class TrackedStream:
         collator = MarkingCollator(self._plain.collate_fn, self._dataset, keeps_rows=regroups)
         settings = {"batch_size": position.read_size, "collate_fn": collator, "persistent_workers": False}
         pads = self._receivers > 1 and not self._loader._drop_last
+        rewind = self._rewinder(position)
         first_rows = stream_workers.head_reader(self._dataset, self._first_rows, pads and bool(position.states))
-        sought = self._seek(position, settings) if position.states else None
+        sought = self._seek(position, settings, rewind) if position.states else None
         reads = sought or self._replay(position, settings)
 
         first = list(islice(reads, self._batches_per_micro_batch))
@@ -210,7 +216,21 @@ class TrackedStream:
         batches = self._batches(chain(first, reads), regroups)
         yield from self._padded(batches, first_rows) if sought and pads else batches
 
-    def _seek(self, position: StreamPosition, settings: dict[str, Any]) -> Iterator[tuple[_Read, Any]] | None:
+    def _rewinder(self, position: StreamPosition) -> Callable[[], None]:
+        """What takes the stream back to the epoch's start. Call before anything is read."""
+        # Workers seek in copies of the dataset.
+        if position.states and not position.workers:
+            try:
+                start = stream_workers.start_state(self._dataset)
+                return lambda: self._dataset.load_state_dict(copy.deepcopy(start))
+            except Exception as error:  # stock Trainer never asks, so it must not end the run
+                position.states = {}
+                position.obstacle = f"it has no state before its first row ({type(error).__name__})"
+        return lambda: None
+
+    def _seek(
+        self, position: StreamPosition, settings: dict[str, Any], rewind: Callable[[], None]
+    ) -> Iterator[tuple[_Read, Any]] | None:
         """The reads from the saved states on, if the first of them are those that were saved."""
         dataset = self._plain.dataset
         if isinstance(dataset, IterableDatasetShard):
@@ -220,9 +240,12 @@ class TrackedStream:
         else:
             dataset = Seeking(dataset, position.states)
         generators = stream_workers.generator_states()
-        # Workers seek in copies of the dataset.
-        start = None if position.workers else stream_workers.start_state(self._dataset)
         try:
+            if not position.workers and not stream_workers.is_hub_stream(self._dataset):
+                if stream_workers.seeks_on_every_pass(self._dataset, position.states[0]):
+                    self._undo_seek = rewind
+                rewind()
+                stream_workers.set_generator_states(generators)
             reads = self._reads(iter(self._copy(dataset=dataset, **settings)), seek=position)
             checked = list(islice(reads, len(position.digests)))
             if [read.mark.digest for read, _ in checked] == position.digests:
@@ -231,8 +254,8 @@ class TrackedStream:
         except Exception as error:  # if the stream itself is at fault, the replay raises it again
             position.obstacle = f"its saved state does not load ({type(error).__name__})"
         stream_workers.set_generator_states(generators)
-        if not position.workers:
-            self._dataset.load_state_dict(start)
+        self._undo_seek = None
+        rewind()
         return None
 
     def _replay(self, position: StreamPosition, settings: dict[str, Any]) -> Iterator[tuple[_Read, Any]]:
