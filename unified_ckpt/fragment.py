@@ -26,7 +26,7 @@ CUT = "cut-"  # prefix of the name of opaque state that belongs to a shard, and 
 OWNED = "owned/"  # prefix of the names of sections that a reader must not pass over
 ANY_FROZEN = "*"  # among the omitted names: the files do not say which frozen parameters were left out
 
-# An empty section that says that another one holds a `pathlib` path, which a reader of format 1 takes for damage.
+# An empty section. It says that another holds a type, such as a path, which a reader of format 1 takes for damage.
 USES_PATHS = "uses_paths"
 
 _CAST_AT_ONCE = 1 << 22  # elements

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import enum
 import json
 import pathlib
@@ -132,3 +133,30 @@ def test_whatever_is_stored_without_a_trial_load_loads():
     loaded = small_state.decode(small_state.encode(value, "value"), "value")
     torch.testing.assert_close(loaded.pop("tensors"), value.pop("tensors"), rtol=0, atol=0)
     assert loaded == value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        collections.deque([1.5, [2]], maxlen=3),
+        collections.defaultdict(int, a=1),
+        collections.defaultdict(list, a=[collections.deque()]),
+        [datetime.datetime(2026, 1, 2, 3, tzinfo=datetime.timezone.utc), datetime.date.min, datetime.timedelta(1)],
+    ],
+    ids=repr,
+)
+def test_a_parts_queues_counts_and_dates_return_as_they_were_in_format_2(tmp_path, value):
+    class Meter:
+        def __init__(self, value=None):
+            self.value = value
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    unified_ckpt.save(tmp_path, torch.nn.Linear(2, 2), parts={"meter": Meter(value)})
+    unified_ckpt.load(tmp_path, torch.nn.Linear(2, 2), parts={"meter": (meter := Meter())})
+    assert repr(meter.value) == repr(value)
+    assert "uses_paths" in small_state.encode_sections({"meter": value})

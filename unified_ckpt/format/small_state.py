@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import datetime
 import enum
 import io
 import os
 import pathlib
-from collections import Counter, OrderedDict
+import pickle
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -22,12 +24,21 @@ from unified_ckpt.fragment import USES_PATHS
 
 _NUMPY_BUILDERS = {"_reconstruct": np.zeros(0).__reduce__()[0], "scalar": np.int8(0).__reduce__()[0]}
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
+_TIMES = (datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone)
+# What a defaultdict may call for a missing key.
+_FACTORIES = (int, float, list, dict, set)
+# How pickle names the classes that format 1 does not allow.
+_NOT_IN_FORMAT_1 = (b"cpathlib", b"cdatetime\n", b"ccollections\ndeque\n", b"ccollections\ndefaultdict\n")
 # What a section may hold besides the types that torch itself loads with `weights_only=True`.
 ALLOWED: list[Any] = [
     argparse.Namespace,
     bytes,
     frozenset,
     range,
+    deque,
+    defaultdict,
+    *_FACTORIES,
+    *_TIMES,
     np.ndarray,
     np.dtype,
     *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"},
@@ -46,6 +57,20 @@ _SCALARS = frozenset({int, float, bool, str, type(None)})
 _COMMON_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8)
 
 
+class _Pickler(pickle.Pickler):
+    """Gives these containers their items as an argument. torch's safe loader fills only lists and plain dicts."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is deque:
+            return deque, (list(value), value.maxlen)
+        if type(value) is defaultdict:
+            return defaultdict, (value.default_factory, dict(value))
+        return NotImplemented
+
+
+_PICKLE: Any = SimpleNamespace(Pickler=_Pickler, __name__=pickle.__name__)
+
+
 @contextmanager
 def only_allowed(allowed: Sequence[Any] = ALLOWED) -> Iterator[None]:
     """Set aside what the process has told torch to trust: the process that resumes may not have."""
@@ -60,10 +85,9 @@ def only_allowed(allowed: Sequence[Any] = ALLOWED) -> Iterator[None]:
 
 
 def encode_sections(sections: Mapping[str, Any]) -> dict[str, bytes]:
-    """Each section's bytes, and the empty section `USES_PATHS` if one of them holds a path."""
+    """Each section's bytes, and the empty section `USES_PATHS` if one of them holds a type that format 1 lacks."""
     encoded = {name: encode(value, name) for name, value in sections.items()}
-    # This is how pickle names a class of that module.
-    if any(b"cpathlib" in data for data in encoded.values()):
+    if any(name in data for data in encoded.values() for name in _NOT_IN_FORMAT_1):
         encoded[USES_PATHS] = encode(None, USES_PATHS)
     return encoded
 
@@ -76,8 +100,8 @@ def encode(value: Any, name: str) -> bytes:
             path, culprit = _find_culprit(value, name)
         raise UnsupportedError(
             f"Cannot store {path}: a {type(culprit).__module__}.{type(culprit).__qualname__} would have to run code "
-            "when it is loaded. Use numbers, strings, paths, tensors, NumPy values, argparse.Namespace, and lists, "
-            "tuples, sets and plain dicts of them."
+            "when it is loaded. Use numbers, strings, paths, dates, tensors, NumPy values, argparse.Namespace, and "
+            "lists, tuples, sets, deques and plain dicts of them."
         )
     return data
 
@@ -152,7 +176,7 @@ def _round_trip(value: Any) -> bytes | None:
     """The value's bytes, if they load again."""
     buffer = io.BytesIO()
     try:
-        torch.save(_on_host(value, {}), buffer)
+        torch.save(_on_host(value, {}), buffer, pickle_module=_PICKLE)
         # torch's safe loader is written in Python, and would be a third of the time that a background save blocks.
         if not _surely_loads(value):
             _load(buffer.getvalue())
@@ -201,6 +225,10 @@ def _rebuilt(value: Any, change: Callable[[Any, str], Any]) -> Any:
         return kind({change(key, f" (the key {key!r})"): change(item, f"[{key!r}]") for key, item in value.items()})
     if kind in _COLLECTIONS:
         return kind(change(item, f"[{index}]") for index, item in enumerate(value))
+    if kind is deque:
+        return deque(_rebuilt(list(value), change), value.maxlen)
+    if kind is defaultdict:
+        return defaultdict(value.default_factory, _rebuilt(dict(value), change))
     if kind is argparse.Namespace:
         return kind(**{key: change(item, f".{key}") for key, item in vars(value).items()})
     return value
