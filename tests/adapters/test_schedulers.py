@@ -9,8 +9,9 @@ from torch.optim import lr_scheduler
 
 import unified_ckpt
 from tests.differential.loops import WarmupThenDecay
+from tests.support.engines import Layout, make_engine, train
 from tests.support.faults import MANIFEST
-from tests.support.ranks import error_of, run_ranks
+from tests.support.ranks import error_of, logged, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -101,3 +102,22 @@ def test_a_scheduler_without_the_saved_inner_one_is_refused(tmp_path):
     model, optimizer, scheduler = build(lambda optimizer: WarmupBefore(optimizer, None))
     kind, message = error_of(unified_ckpt.load, tmp_path, model, optimizer, scheduler=scheduler)
     assert kind is unified_ckpt.MismatchError and "state_dict()['after_scheduler']" in message
+
+
+@pytest.mark.slow
+def test_another_of_deepspeeds_schedulers_goes_on_from_the_step_as_in_stock(tmp_path):
+    def rates(switch):
+        def engine(kind, **more):
+            scheduler = {"type": kind, "params": {"warmup_num_steps": 2, **more}}
+            return make_engine(Layout(1, 1, config={"unified_checkpoint": switch, "scheduler": scheduler}))
+
+        train(first := engine("WarmupLR"), range(4))
+        first.save_checkpoint(tmp_path / str(switch))
+        second = engine("WarmupDecayLR", total_num_steps=9)
+        with logged() as warnings:
+            second.load_checkpoint(tmp_path / str(switch))
+        train(second, range(4, 6))
+        return second.get_lr(), len(warnings)
+
+    (stock, _), ours = run_ranks(1, lambda: [rates(False), rates(True)])[0]
+    assert ours == (stock, 1)

@@ -39,6 +39,8 @@ class JobRestore:
         if self._schedule and (misfit := schedule.misfit(job.scheduler, states.get(sections.SCHEDULER))):
             misfits.append(misfit)
             self._schedule = False
+        if self._schedule and (change := schedule.change_of_class(job.scheduler, states[sections.SCHEDULER])):
+            self.warnings.append(f"{change} It goes on from that state, as in stock.")
         (self.problems if request.strict else self.warnings).extend(misfits)
         self._check_covers_failed_load()
 

@@ -50,12 +50,24 @@ def misfit(scheduler: Any, saved: dict[str, Any] | None) -> str | None:
     kind = type(scheduler).__name__
     if saved is None:
         return f"This job has a {kind}, and no scheduler state was saved."
-    if saved.get("kind", kind) != kind:
-        return f"A {saved['kind']} wrote the scheduler state, and this job has a {kind}."
+    if (change := change_of_class(scheduler, saved)) and not _has_the_keys_of(scheduler.state_dict(), saved["state"]):
+        return change
     held = set(_live_objects(saved["state"]))
     if held and (absent := held - set(_live_objects(_as_data(scheduler.state_dict())))):
         return f"The saved {kind} held a scheduler or a function at {min(absent)}, and this job's does not."
     return None
+
+
+def change_of_class(scheduler: Any, saved: dict[str, Any]) -> str | None:
+    kind = type(scheduler).__name__
+    if saved.get("kind", kind) == kind:
+        return None
+    return f"A {saved['kind']} wrote the scheduler state, and this job has a {kind}."
+
+
+def _has_the_keys_of(state: Any, saved: Any) -> bool:
+    """DeepSpeed's schedulers all keep just their step, and people change from one to another for a decay phase."""
+    return isinstance(state, dict) and isinstance(saved, dict) and state.keys() == saved.keys()
 
 
 def restore(scheduler: Any, states: dict[str, Any], examples: Examples, group_of: dict[str, int]) -> None:
