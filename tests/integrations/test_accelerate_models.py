@@ -184,3 +184,18 @@ def test_a_model_that_was_not_saved_is_named(tmp_path):
 
     kind, message = run_ranks(1, work)[0]
     assert kind is MismatchError and "'model_2'" in message and "'model_1'" in message
+
+
+@pytest.mark.parametrize("setup", ["one for both", "with a loose parameter"])
+def test_a_script_with_no_optimizer_loads_the_models_that_one_stepped(tmp_path, setup):
+    def work():
+        job = Job(1, setup)
+        job.train(range(1))
+        job.accelerator.save_state(tmp_path)
+        accelerator = Accelerator(cpu=True, unified_checkpoint=True)
+        evaluated = accelerator.prepare(models.build(models.Odd, 2), models.build(models.Odd, 3))
+        accelerator.load_state(tmp_path)
+        for model, trained in zip(evaluated, job.models):
+            torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+    run_ranks(1, work)

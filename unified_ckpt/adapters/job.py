@@ -141,6 +141,8 @@ class Job(ABC):
     def cuts(self) -> dict[int, Cut]:
         cuts: dict[int, Cut] = {}
         for name, tensor in self.named:
+            if torch.nn.parameter.is_lazy(tensor):
+                raise UnsupportedError(f"{name} has no shape yet. Run the lazy module once, right after building it.")
             if id(tensor) not in cuts:
                 cuts[id(tensor)] = self.cut(name, tensor)
         return cuts
@@ -352,12 +354,17 @@ def _without_accelerate(scheduler: Any) -> Any:
     return scheduler
 
 
+def is_quantized(tensor: torch.Tensor) -> bool:
+    """By bitsandbytes or DeepSpeed, which keep the scales beside the tensor."""
+    return any(getattr(tensor, mark, None) is not None for mark in ("quant_state", "SCB", "ds_quant_scale"))
+
+
 def _check_storable(name: str, tensor: torch.Tensor) -> None:
-    data = local(tensor)
-    quantized = any(getattr(tensor, mark, None) is not None for mark in ("quant_state", "SCB", "ds_quant_scale"))
+    data, quantized = local(tensor), is_quantized(tensor)
     if quantized or type(data) is not torch.Tensor or data.layout != torch.strided or data.is_meta:
         what = "quantized" if quantized else f"a {data.layout} {type(data).__name__} on {data.device}"
         raise UnsupportedError(
             f"Cannot store {name}: it is {what}. A frozen tensor can be left out: Trainer does so for the base of a "
-            "PEFT model, and other saves when they are given exclude_frozen_parameters=True."
+            "PEFT model, and other saves when they are given exclude_frozen_parameters=True. So can a buffer that "
+            "the model builds again, if it is registered with persistent=False."
         )

@@ -22,6 +22,7 @@ from unified_ckpt.loading.load import Loaded
 from unified_ckpt.manager.managed_save import Target
 from unified_ckpt.manager.manager import CheckpointManager, ResumeTerms
 from unified_ckpt.manager.places import Locations, resumer_of
+from unified_ckpt.manager.registry import registry
 from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.manager.screening import Screening
 from unified_ckpt.options import VARIABLE, Options
@@ -81,6 +82,8 @@ def refuse_trainer_options(options: Options) -> None:
         raise OptionError("'remote_dir' is an option of Trainer. Here, give the URL as the folder to save in.")
     if options.local_dir is not None:
         raise OptionError("'local_dir' is an option of Trainer. Here, save in that folder too, and load from a list.")
+    if options.auto_resume and registry.first_time("auto_resume outside Trainer"):
+        log.warning("'auto_resume' is an option of Trainer. This job resumes only if its own code loads a checkpoint.")
 
 
 def check_at_start(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
 
 from unified_ckpt.adapters import is_engine
+from unified_ckpt.adapters.job import Job
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
@@ -139,7 +141,8 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
                     f"Gradients are half accumulated, so {folder} holds the job as of its last step, and a resume does "
                     "not get the gradients since then. Call save_state when accelerator.sync_gradients is true."
                 )
-            models = _contents(accelerator, comm, bool(kwargs.get("exclude_frozen_parameters")), alone)
+            left_out = Job.frozen_names if kwargs.get("exclude_frozen_parameters") else files.frozen_base
+            models = _contents(accelerator, comm, left_out, alone)
             if options.save_model_weights:
                 files.warn_of_stock_files(comm, folder)
                 files.add_to(models)
@@ -154,7 +157,9 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
     return folder
 
 
-def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool, alone: bool) -> dict[str | None, Contents]:
+def _contents(
+    accelerator: Any, comm: RankGroup, left_out: Callable[[Job], list[str]], alone: bool
+) -> dict[str | None, Contents]:
     trained, schedulers = prepared(accelerator)
     shared: dict[str, Any] = {
         sections.ACCELERATE: {"iteration": accelerator.save_iteration + 1, "models": len(accelerator._models)},
@@ -169,7 +174,7 @@ def _contents(accelerator: Any, comm: RankGroup, exclude_frozen: bool, alone: bo
     for name, model in trained.items():
         stepping = schedule.record(model.job.scheduler, model.ticks, _global_batch(accelerator))
         states = {_SCHEDULE: stepping, **(shared if name is None else {})}
-        models[name] = Contents(model.job, states, omit=model.job.frozen_names() if exclude_frozen else ())
+        models[name] = Contents(model.job, states, omit=left_out(model.job))
     return models | contents_of(comm, schedulers)
 
 
@@ -219,7 +224,7 @@ def _load(accelerator: Any, comm: RankGroup, source: Source, request: Request) -
     if saved != registered:
         raise MismatchError(f"{source.path} holds {saved} registered objects. This accelerator has {registered}.")
     call_load_hooks(accelerator, source.path)
-    trained, schedulers = prepared(accelerator)
+    trained, schedulers = prepared(accelerator, source)
     parts: dict[str, Any] = {name: model.job for name, model in trained.items() if name is not None}
     alone = source.section(sections.SAVED_ALONE)
     added = main_process.AddedState(comm, source, alone["processes"]) if alone else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from accelerate.scheduler import AcceleratedScheduler
 
 from unified_ckpt.adapters import is_engine, job_for
 from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.conventions import folder_names
+from unified_ckpt.source import Source
 
 
 @dataclass
@@ -28,13 +31,15 @@ class _Unit:
 
     models: dict[int, Any] = field(default_factory=dict)
     optimizer: Any = None
+    # Stand-ins for the saved parameters that belong to no model, in a job that has no optimizer to hold them.
+    unheld: list[torch.nn.Parameter] = field(default_factory=list)
 
 
-def prepared(accelerator: Any) -> tuple[dict[str | None, Trained], dict[str, Any]]:
+def prepared(accelerator: Any, to_load: Source | None = None) -> tuple[dict[str | None, Trained], dict[str, Any]]:
     """The models by part name, the first under None, and the schedulers that go with none of them."""
     schedulers = dict(enumerate(accelerator._schedulers))
     trained: dict[str | None, Trained] = {}
-    for name, unit in _units(accelerator).items():
+    for name, unit in _units(accelerator, to_load).items():
         number = next((number for number, s in schedulers.items() if _drives(s, unit.optimizer)), None)
         scheduler: Any = None if number is None else schedulers.pop(number)
         repeats = type(scheduler) is AcceleratedScheduler and scheduler.step_with_optimizer
@@ -45,7 +50,7 @@ def prepared(accelerator: Any) -> tuple[dict[str | None, Trained], dict[str, Any
     return trained, {f"scheduler_{number}": scheduler for number, scheduler in schedulers.items()}
 
 
-def _units(accelerator: Any) -> dict[str, _Unit]:
+def _units(accelerator: Any, to_load: Source | None) -> dict[str, _Unit]:
     free = dict(enumerate(accelerator._models))
     units: dict[int, _Unit] = {}
     without_model: dict[str, _Unit] = {}
@@ -56,9 +61,31 @@ def _units(accelerator: Any) -> dict[str, _Unit]:
             units[stepped[0]] = unit
         else:
             without_model[f"optimizer_{position}"] = unit
+    # A script that only evaluates has no optimizer to tell which models were saved as one.
+    for saved in to_load.models().values() if to_load and not accelerator._optimizers else ():
+        if joint := _saved_as_one(saved, free):
+            units[min(joint.models)] = joint
+            free = {number: model for number, model in free.items() if number not in joint.models}
     units |= {number: _Unit({number: model}) for number, model in free.items()}
     named = {folder_names.further_model(number): units[number] for number in sorted(units)} | without_model
     return named or {"": _Unit()}
+
+
+def _saved_as_one(saved: Source, models: dict[int, Any]) -> _Unit | None:
+    """None unless the weights have the names that `_module_of` gives to several models, or to loose parameters."""
+    weights = saved.catalog.weights()
+    roots = {name.partition(".")[0] for name in weights}
+    found = {number: model for number, model in models.items() if folder_names.further_model(number) in roots}
+    own_names = {name for model in found.values() for name, _ in unwrap(model).named_children()}
+    if not found or roots & own_names:
+        return None
+    shapes = takewhile(bool, (weights.get(_loose_name(index)) for index in count()))
+    unheld = [torch.nn.Parameter(torch.empty(info.shape, dtype=info.dtype)) for info in shapes if info]
+    return _Unit(found, unheld=unheld)
+
+
+def _loose_name(index: int) -> str:
+    return f"parameter_{index}"
 
 
 def _module_of(accelerator: Any, name: str, unit: _Unit) -> torch.nn.Module:
@@ -66,12 +93,13 @@ def _module_of(accelerator: Any, name: str, unit: _Unit) -> torch.nn.Module:
     models = list(unit.models.values())
     owned = {id(param) for model in models for param in model.parameters()}
     loose = [] if any(map(is_engine, models)) else [p for p in _params_of(unit.optimizer) if id(p) not in owned]
+    loose += unit.unheld
     if len(models) == 1 and not loose:
         return models[0]
     # Kept, since what we remember of a model between two calls is on its module.
     holder = vars(accelerator).setdefault("_unified_holders", {}).setdefault(name, torch.nn.Module())
     holder._modules = {folder_names.further_model(number): model for number, model in unit.models.items()}
-    holder._parameters = {f"parameter_{index}": param for index, param in enumerate(loose)}
+    holder._parameters = {_loose_name(index): param for index, param in enumerate(loose)}
     return holder
 
 

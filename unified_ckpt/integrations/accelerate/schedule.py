@@ -5,8 +5,12 @@ A tick is one step of the scheduler. `ticks` is how many there are for each step
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
@@ -45,12 +49,38 @@ def _curve(scheduler: Any) -> list[float | None]:
     if not isinstance(scheduler, LambdaLR):
         return []
     samples: list[float | None] = []
+    function = _with_own_state(scheduler.lr_lambdas[0])
     for power in range(200):
         try:
-            samples.append(float(scheduler.lr_lambdas[0](int(1.1**power))))
+            samples.append(float(function(int(1.1**power))))
         except Exception:  # the script's function need not be defined past its last step
             samples.append(None)
     return samples
+
+
+def _with_own_state(function: Any) -> Callable[[int], Any]:
+    """A copy to take samples of. A function with warm restarts, for one, notes in itself how far it has come."""
+
+    def own(value: Any) -> Any:
+        # Not a deep copy: the function may well hold the optimizer or the model.
+        return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+    def own_cell(cell: CellType) -> CellType:
+        with suppress(ValueError):  # the variable has no value yet
+            return CellType(own(cell.cell_contents))
+        return cell
+
+    if isinstance(function, MethodType):
+        return MethodType(function.__func__, _with_own_state(function.__self__))
+    if isinstance(function, FunctionType):
+        cells = tuple(map(own_cell, function.__closure__ or ()))
+        twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+    twin = copy.copy(function)
+    if twin is not function and hasattr(twin, "__dict__"):
+        twin.__dict__ = {name: own(value) for name, value in vars(function).items()}
+    return twin
 
 
 def carry_on_from_stock(scheduler: Any, ticks: int, processes: int) -> str | None:
