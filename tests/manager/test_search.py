@@ -183,3 +183,22 @@ def test_the_later_save_of_a_trainer_wins(tmp_path):
     stock = run_trainer(1, tmp_path, "plain", max_steps=4, stop=2, learning_rate=0.1, unified_checkpoint=False)
     resumed = run_trainer(1, tmp_path, "plain", max_steps=4, learning_rate=0.1, resume=True)
     assert_same_state(resumed.states["start"], stock.states[2])
+
+
+def test_latest_decides_over_a_checkpoint_at_the_top_and_may_be_spelt_as_a_path(tmp_path):
+    def work():
+        engine = make_engine(Layout(1, 1, config={"unified_checkpoint": True}))
+        for step in range(2):
+            train(engine, [step])
+            engine.save_checkpoint(tmp_path)
+        shutil.copytree(tmp_path / "global_step1", tmp_path, dirs_exist_ok=True)
+        tags = None, "global_step1/", str(tmp_path / "global_step2")
+        return [engine.load_checkpoint(tmp_path, tag)[0] for tag in tags]
+
+    assert run_ranks(1, work)[0] == [str(tmp_path / f"global_step{step}") for step in (2, 1, 2)]
+
+
+def test_an_exported_model_at_the_top_does_not_hide_the_run(tmp_path):
+    launch(tmp_path, saves=[1, 2], keep_last=2)
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "pytorch_model.bin")
+    assert launch(tmp_path, resume="") == (2, [])

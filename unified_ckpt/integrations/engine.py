@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -119,7 +120,8 @@ def _save(
     comm = rank_group_for(defaults, options)
     with saving_operation(comm, "save_unified"):
         chosen = defaults.updated(options, "save_unified()")
-        refuse_trainer_options(chosen)
+        # Under ZeRO-3, Trainer's `save_model` comes here, with the options that the run has trained with.
+        refuse_trainer_options(Options().updated(options) if getattr(engine, "_built_by_trainer", False) else chosen)
         manager = CheckpointManager(comm, open_store(save_dir), policy=RetentionPolicy(chosen.keep_last))
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         target = Target(name, move_latest=save_latest, pinned=parse_switch(pin, "pin"), aside=not save_latest)
@@ -183,10 +185,14 @@ def _initializer(cls: type) -> Callable[..., None]:
         original(engine, *args, **kwargs)
         # A subclass is whole only after its own constructor.
         outermost = next(base for base in type(engine).__mro__ if hasattr(vars(base).get("__init__"), "__wrapped__"))
+        engine._built_by_trainer = managed.get()
         if outermost is cls and not managed.get() and (options := configured(engine)) is not None:
             comm = RankGroup(options.timeout)
             with comm.operation("deepspeed.initialize"):
                 job = EngineJob(engine)
+                # TRL builds its reference models' engines before `train()`, from Trainer's config.
+                if job.optimizer is not None:
+                    refuse_trainer_options(options)
                 # Whether frozen weights will be saved is not known until the call.
                 check_at_start(comm, job, options, job.frozen_names(), {})
 
@@ -207,7 +213,7 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     call.apply_defaults()
     given = call.arguments
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
-    tag = None if given["tag"] is None else str(given["tag"])
+    tag = None if given["tag"] is None else _inside(given["load_dir"], str(given["tag"]))
     options = configured(engine)
     if options is None and refused_backend():
         return original(engine, *args, **kwargs)
@@ -246,3 +252,8 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
             if not served:
                 raise
     return original(engine, *args, **kwargs)
+
+
+def _inside(folder: Location, tag: str) -> str:
+    """DeepSpeed joins the two, so scripts get away with a slash at the tag's end, or with the save's whole path."""
+    return tag.removeprefix(os.path.join(os.path.abspath(folder), "")).rstrip("/")

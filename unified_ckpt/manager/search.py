@@ -19,11 +19,11 @@ from unified_ckpt.errors import (
     StorageError,
     some,
 )
-from unified_ckpt.format.manifest import LATEST, MANIFEST, save_ids
+from unified_ckpt.format.manifest import DATA_FOLDER, LATEST, MANIFEST, save_ids
 from unified_ckpt.importers import importer_for
 from unified_ckpt.manager import leftovers
 from unified_ckpt.manager.descent import Save, newest_first
-from unified_ckpt.manager.marker import marked_save
+from unified_ckpt.manager.marker import MARKER, Marker, marked_save
 from unified_ckpt.manager.naming import TAGS, TRAINER, Naming
 from unified_ckpt.manager.opening import Opener
 from unified_ckpt.manager.ranking import Ranking
@@ -179,18 +179,47 @@ class Locator:
         if alias := self._within_ours(store):
             return Search([alias])
         names = self.entries(store)
-        if MANIFEST in names or save_ids(names):
+        if (MANIFEST in names or save_ids(names)) and not self._is_a_run_too(store, names):
             return Search([Candidate(store)])
         if tag is not None and not names:
             search = self._search_run(self.root, {}, only=tag)
             return search if search.candidates else Search()
         return self._search_run(store, names)
 
+    def _is_a_run_too(self, store: Store, names: Mapping[str, int | None]) -> bool:
+        """People copy their best checkpoint to the top of the run's folder. That must not hide the saves below it."""
+        if self._naming.pattern is not None:
+            return bool(self._naming.folders(names))
+        if (last := self._marked_child(store, names)) is None:
+            return False
+        step = None
+        with suppress(CorruptCheckpointError):
+            step = self._opener.manifest(store).step
+        # A subclass of Trainer may have an engine save inside its checkpoint, at the same step.
+        if step is not None and last.step is not None and last.step <= step:
+            return False
+        if LATEST in names:
+            self.comm.warn(f"{store.location} holds a checkpoint itself. It is passed over for the one in {LATEST!r}.")
+        else:
+            self.comm.warn(
+                f"{store.location} holds a checkpoint itself, which is taken. The last save in it is "
+                f"{store.path(last.name)}: give that path to take that one."
+            )
+        return LATEST in names
+
+    def _marked_child(self, store: Store, names: Mapping[str, int | None]) -> Save | None:
+        """The run's last save, if the folder has a marker and that save is still there."""
+        if MARKER not in names:
+            return None
+        saves = [marked_save(content) for content in self.views.distinct(Marker(store).read) if content]
+        return next((save for save in saves if save and save.name.partition("/")[0] in names), None)
+
     def _search_run(self, root: Store, names: Mapping[str, int | None], only: str | None = None) -> Search:
         any_name = self._naming.pattern is None
         pointer, pointed = self._opener.pointed_at(root, names) if any_name else (LATEST, [])
-        folders = self._naming.folders(names)
-        if any_name and importer_for(names) and not pointed and not folder_names.numbered(folders):
+        folders = [name for name in self._naming.folders(names) if not DATA_FOLDER.fullmatch(name)]
+        may_be_foreign = any_name and importer_for(names) and not pointed and not folder_names.numbered(folders)
+        if may_be_foreign and self._marked_child(root, names) is None:
             return Search([Candidate(root)])
         marker = self._naming.marker(root)
         contents = [content for content in self.views.distinct(marker.read) if content is not None]

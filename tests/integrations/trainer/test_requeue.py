@@ -135,3 +135,13 @@ def test_with_remote_dir_a_kill_in_a_callback_does_not_trap_the_script(unbroken,
     last = transformers.trainer_utils.get_last_checkpoint(str(out))
     assert {"model.safetensors", "trainer_state.json", "rng_state.pth"} <= set(os.listdir(last))
     assert_same_run(run_trainer(1, out, "plain", resume=last, **settings), unbroken, 2)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_was_copied_to_the_top_does_not_hide_the_later_ones(unbroken, tmp_path):
+    run_trainer(1, tmp_path, "plain", stop=4, **RUN)
+    shutil.copytree(tmp_path / "checkpoint-2", tmp_path, dirs_exist_ok=True)
+    assert transformers.trainer_utils.get_last_checkpoint(str(tmp_path)) == str(tmp_path / "checkpoint-4")
+    assert_same_run(run_trainer(1, tmp_path, "plain", resume=True, save_total_limit=1, **RUN), unbroken, 4)
+    assert_same_run(as_a_path := run_trainer(1, tmp_path, "plain", resume=str(tmp_path), **RUN), unbroken, 2)
+    assert str(tmp_path / "checkpoint-5") in as_a_path.warnings[0]
