@@ -89,3 +89,20 @@ def test_the_forecast_has_the_batch_that_trainer_takes_and_the_size_of_the_state
     text = command("inspect", tmp_path / "run", "--ranks", 5)
     assert "5 x batch 3 x accumulation 2 = 30" in text and "changes from 12 to 30" in text
     assert "--ranks" in command("inspect", tmp_path / "run", "--ranks", 0, code=2)
+
+
+@pytest.mark.slow
+def test_the_forecast_knows_of_a_part_that_differs_by_rank_and_of_a_trainer_without_its_optimizer(tmp_path):
+    class Statistics:
+        def state_dict(self):
+            return {"mean": torch.tensor([float(torch.distributed.get_rank())])}
+
+        def load_state_dict(self, state):
+            pass
+
+    def register(trainer):
+        trainer.register_for_checkpointing(statistics=Statistics())
+
+    run_trainer(2, tmp_path, "ddp", stop=1, save_only_model=True, before=register)
+    only_model, by_rank = report("inspect", tmp_path, "--ranks", 3, code=5)["resume"]["obstacles"]
+    assert "load_optimizer_states" in only_model and "'statistics'" in by_rank and "rank_state" in by_rank

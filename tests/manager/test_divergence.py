@@ -202,5 +202,7 @@ def test_trainer_stops_goes_back_or_warns(tmp_path, fast):
         shutil.copytree(tmp_path / "run", tmp_path / "copy")
         as_today = run_ranks(1, run, "copy", {}, resume=True, stop=6)[0]
         assert list(as_today.samples) == [6] and "the run had diverged" in as_today.warnings[0]
+        looked_up = str(tmp_path / "run" / "checkpoint-5")
+        assert run_ranks(1, error_of, run, "run", options, resume=looked_up)[0][0] is unified_ckpt.DivergedError
     resumed = run_ranks(1, run, "run", options | {"on_divergence": "go_back"})[0]
     assert_same_run(resumed, unbroken, after=2, tolerance=0)

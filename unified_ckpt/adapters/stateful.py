@@ -60,13 +60,10 @@ class StatefulJob(TorchJob):
         if section is None:
             raise MismatchError(f"{source.label} is a model. Give a module or an engine for it, as when it was saved.")
         stored = source.catalog.weights()
-        own = [key.name for key in source.varies if key.name in stored and stored[key.name].dtype.is_floating_point]
-        if (own or section["uneven"]) and source.catalog.world_size != comm.size and request.rank_state != "first":
+        resharded = source.catalog.world_size != comm.size and request.rank_state != "first"
+        if resharded and (obstacle := reshard_obstacle(source)):
             advice = advise(request.spelling.first_rank_state, "To give all ranks the first rank's, {}.")
-            raise MismatchError(
-                f"{source.label} holds other tensors on each of its {source.catalog.world_size} ranks"
-                f"{f' ({some(sorted(own))})' if own else ''}, so it resumes only on as many.{advice}"
-            )
+            raise MismatchError(f"{source.label} {obstacle}{advice}")
         live, tensors = dict(_tensors_in(owner.state_dict())), {}
         for name, path in section["paths"].items():
             like, info = live.get(path), stored[name]
@@ -87,6 +84,18 @@ class StatefulJob(TorchJob):
         section = match.states[SECTION]
         loaded = {path: self._tensors[name] for name, path in section["paths"].items()}
         self._owner.load_state_dict(_mapped(section["state"], loaded.get))
+
+
+def reshard_obstacle(source: Source) -> str | None:
+    """If the source is such an object, and its state ties it to its rank count: the end of a sentence that says so."""
+    section, stored = source.section(SECTION), source.catalog.weights()
+    own = [key.name for key in source.varies if key.name in stored and stored[key.name].dtype.is_floating_point]
+    if section is None or not (own or section["uneven"]):
+        return None
+    return (
+        f"holds other tensors on each of its {source.catalog.world_size} ranks"
+        f"{f' ({some(sorted(own))})' if own else ''}, so it resumes only on as many."
+    )
 
 
 def _refuse_partitioned_modules(owner: Any) -> None:

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from unified_ckpt.adapters import stateful
 from unified_ckpt.conventions import sections
-from unified_ckpt.errors import some
+from unified_ckpt.errors import MismatchError, some
 from unified_ckpt.fragment import MOMENT, OPAQUE, RANK, STATE, WEIGHT, Catalog, Key
-from unified_ckpt.integrations.trainer import batches
+from unified_ckpt.integrations.trainer import batches, trl_trainers
 from unified_ckpt.integrations.trainer.position import Batch
 from unified_ckpt.planning import replicas
 from unified_ckpt.source import Request, Source
@@ -29,7 +30,7 @@ def forecast(source: Source, ranks: int) -> dict[str, Any]:
         obstacles += [prefix + text for text in stopping]
         cautions += [prefix + text for text in notable]
     trainer = source.states().get(sections.TRAINER, {})
-    batch = _batch(source, trainer, ranks, cautions)
+    batch = _batch(source, trainer, ranks, obstacles, cautions)
     sizes = [_bytes_per_rank(model.catalog, ranks) for model in models]
     return {
         "ranks": ranks,
@@ -49,7 +50,9 @@ def _judge(source: Source, ranks: int) -> tuple[list[str], list[str]]:
     if source.lacks_optimizer:
         cautions.append(f"The optimizer's state cannot be read here. {source.lacks_optimizer}")
     elif optimizer is None and source.part is None:
-        cautions.append(f"Only the weights were saved. {_FRESH_OPTIMIZER}")
+        # A script may load into a job with no optimizer, but Trainer always has one.
+        findings = obstacles if sections.TRAINER in states else cautions
+        findings.append(f"Only the weights were saved. {_FRESH_OPTIMIZER}")
     if catalog.lossy:
         cautions.append(f"The resume is not exact: {catalog.lossy}.")
     if ranks == catalog.world_size:
@@ -58,6 +61,8 @@ def _judge(source: Source, ranks: int) -> tuple[list[str], list[str]]:
     far_apart, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), False, Request())
     obstacles += far_apart
     cautions += drifted
+    if obstacle := stateful.reshard_obstacle(source):
+        obstacles.append(f"It {obstacle} {_FIRST_RANK}")
     if by_rank := states.get(sections.RANK_OPTIMIZER):
         obstacles.append(f"The optimizer's {some(by_rank['differences'])} differed among the ranks. {_FIRST_RANK}")
     owned = states.get(sections.OWNED_OPTIMIZER, {})
@@ -73,7 +78,9 @@ def _judge(source: Source, ranks: int) -> tuple[list[str], list[str]]:
     return obstacles, cautions
 
 
-def _batch(source: Source, trainer: Mapping[str, Any], ranks: int, cautions: list[str]) -> Batch | None:
+def _batch(
+    source: Source, trainer: Mapping[str, Any], ranks: int, obstacles: list[str], cautions: list[str]
+) -> Batch | None:
     """The settings that Trainer would choose. None for other jobs, whose scripts or configs set the batch."""
     if not trainer.get("batch"):
         return None
@@ -90,6 +97,12 @@ def _batch(source: Source, trainer: Mapping[str, Any], ranks: int, cautions: lis
     batch, reason = batches.choose(configured, saved, (typed[0], typed[1]), "keep", configured.per_device)
     if reason:
         cautions.append(f"The global batch changes from {saved.total} to {batch.total}: {reason}.")
+    elif trainer.get("generation"):
+        generation = trl_trainers.Generation(*trainer["generation"]["configured"])
+        try:
+            batch = trl_trainers.resumed_generation(generation, configured, batch, dict(trainer))[1]
+        except MismatchError as error:
+            obstacles.append(str(error))
     return batch
 
 

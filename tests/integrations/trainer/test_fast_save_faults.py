@@ -7,9 +7,11 @@ import shutil
 import tempfile
 import threading
 from collections import namedtuple
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import TrainerCallback
 
 from tests.integrations.trainer.test_fast_saves import SETTINGS, Script, crash, job, launch, steps_in
@@ -17,7 +19,7 @@ from tests.support.faults import on_nodes
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import run_ranks
 from tests.support.stock import opened_state
-from tests.support.trainers import Samples, assert_same_run, merged, run_trainer, trainer_state
+from tests.support.trainers import Samples, assert_same_run, fit, merged, run_trainer, trainer_state
 from unified_ckpt.integrations.trainer import fast_saves
 from unified_ckpt.manager import fast_room
 from unified_ckpt.saving.background import OPTIONAL, Pending
@@ -25,6 +27,7 @@ from unified_ckpt.saving.host_memory import Room
 from unified_ckpt.saving.snapshot import Snapshot
 
 pytestmark = pytest.mark.slow
+Point = make_dataclass("Point", ["x"])
 
 
 @pytest.fixture(autouse=True)
@@ -151,3 +154,21 @@ def test_fsdp2_goes_on_from_the_last_step_after_losing_the_first_node(unbroken, 
 def test_the_runs_folder_as_a_path_finds_the_fast_save(unbroken):
     assert launch({6: crash}) is None
     assert_same_run(launch(options={"auto_resume": None}, resume="out"), unbroken, after=5, tolerance=0)
+
+
+def test_zero3_saves_its_final_model_although_the_variable_has_a_local_dir():
+    def work():
+        os.environ["UNIFIED_CHECKPOINT"] = '{"local_dir": "fast", "auto_resume": true}'
+        return fit("out", "zero3", max_steps=2, after=lambda trainer: trainer.save_model())
+
+    (record,) = run_ranks(1, work)
+    assert_same_state(opened_state("out/global_step2"), record.states[2], skip=["live/"])
+
+
+@pytest.mark.parametrize("value, failed", [(Point(1), 0), (torch.ones(()), 2)], ids=["a dataclass", "a tensor"])
+def test_what_trainers_state_holds_ends_no_run(value, failed):
+    def before(trainer):
+        trainer.add_callback(Script({1: lambda: trainer.state.log_history.append({"own": value})}, True))
+
+    record = launch(before=before, max_steps=2, save_strategy="no")
+    assert record.extra == {"saved": 2 - failed, "skipped": 0, "failed": failed}

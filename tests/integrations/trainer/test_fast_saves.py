@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 import unified_ckpt
 from tests.lost_nodes import soak
+from tests.support.engines import Layout, make_engine
 from tests.support.faults import MANIFEST, data_file, flip, no_space, on_nodes, watched_calls
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, run_ranks
@@ -309,15 +310,29 @@ def test_setups_that_cannot_work_are_refused_before_the_first_step():
         def _save_rng_state(self, folder):
             super()._save_rng_state(folder)
 
+    class KeeperBeside(Trainer):
+        def _save_checkpoint(self, *args):
+            super()._save_checkpoint(*args)
+
+        def train(self, **kwargs):
+            return super().train(**kwargs)
+
+    def engine():
+        return make_engine(Layout(1, 1, config={"unified_checkpoint": {"local_dir": "fast"}}))
+
     def work():
         return [
+            error_of(engine)[1],
+            error_of(job, options={"local_dir": "$TMPDIR/fast"}, backend="ddp")[1],
+            error_of(job, trainer_class=KeeperBeside, backend="ddp")[1],
             error_of(job, options={"local_dir": "memory://fast"})[1],
             error_of(job, options={"local_save_steps": 0}, backend="none")[1],
             error_of(job, trainer_class=Keeper)[1],
             error_of(unified_ckpt.save, "run", None, local_dir="fast")[1],
         ]
 
-    causes = ["memory", "'local_save_steps'", "Keeper._save_rng_state", "'local_dir' is an option of Trainer"]
+    causes = ["'local_dir' is an option of Trainer", "has not expanded", "KeeperBeside._save_checkpoint"]
+    causes += ["memory", "'local_save_steps'", "Keeper._save_rng_state", "'local_dir' is an option of Trainer"]
     for message, cause in zip(run_ranks(1, work)[0], causes):
         assert cause in message
 

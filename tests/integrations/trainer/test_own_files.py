@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support import models
 from tests.support.faults import MANIFEST, files_under, flip
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import error_of, run_ranks
-from tests.support.trainers import Samples, assert_same_run, fit, resumed_copy, run_trainer
+from tests.support.trainers import Samples, arguments, assert_same_run, fit, resumed_copy, run_trainer
 from unified_ckpt import CorruptCheckpointError
 from unified_ckpt.integrations.trainer.subclasses import reader_of_the_folder
 
@@ -218,3 +219,77 @@ def test_stock_trainer_cannot_resume_in_silence(tmp_path, world, backend):
     run_ranks(world, fit, tmp_path, backend, stop=2, **RUN)
     run_ranks(world, stock, may_die=True)
     assert (tmp_path / "error of rank 0").read_text() == "ValueError"
+
+
+@slow
+@pytest.mark.parametrize("world, backend, unified", [(1, "plain", False), (2, "ddp", True), (2, "fsdp2", True)])
+def test_a_subclass_has_the_weights_once_it_has_loaded_them(tmp_path, world, backend, unified):
+    class CopiesTheHead(Trainer):
+        def _load_from_checkpoint(self, *args):
+            super()._load_from_checkpoint(*args)
+            head = self.model.lm_head.weight.detach()
+            self.head = head.full_tensor() if backend == "fsdp2" else head.clone()
+
+    unbroken = run_trainer(world, tmp_path / "run", backend, unified_checkpoint=unified, **RUN)
+    settings = {"trainer_class": CopiesTheHead, "after": lambda trainer: trainer.head}
+    resumed = resumed_copy(tmp_path, 2, world, backend, **RUN | settings)
+    assert torch.equal(resumed.extra, unbroken.states[2]["live/lm_head.weight"])
+    assert_same_run(resumed, unbroken, 2, tolerance=0)
+
+
+@slow
+def test_a_subclass_with_a_loop_of_its_own_starts_from_the_saved_weights(tmp_path):
+    class OwnLoop(Trainer):
+        def _inner_training_loop(self, **_):
+            return self.model.lm_head.weight.detach()
+
+    def work():
+        trainer = OwnLoop(models.build(models.llama, 2), arguments(tmp_path, "plain", **RUN), train_dataset=Samples())
+        return trainer.train(resume_from_checkpoint=True)
+
+    saved = run_trainer(1, tmp_path, "plain", stop=2, **RUN).states[2]
+    assert torch.equal(run_ranks(1, work)[0], saved["live/lm_head.weight"])
+
+
+@slow
+def test_a_file_that_a_later_rank_writes_in_on_save_is_listed_whole(tmp_path):
+    class WritesLate(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if rank := torch.distributed.get_rank():
+                time.sleep(0.3)
+            Path(args.output_dir, f"checkpoint-{state.global_step}", f"loader_{rank}.bin").write_bytes(bytes(100))
+
+    def last(trainer):
+        trainer.add_callback(WritesLate())
+
+    run_trainer(2, tmp_path, "ddp", max_steps=1, before=last)
+    unified_ckpt.open(tmp_path / "checkpoint-1").verify()
+    flip(tmp_path / "checkpoint-1" / "loader_1.bin")
+    assert "loader_1.bin" in error_of(unified_ckpt.open(tmp_path / "checkpoint-1").verify)[1]
+
+
+@slow
+def test_an_edited_model_file_is_warned_of_and_a_touched_one_is_not(tmp_path):
+    unbroken = run_trainer(1, tmp_path, "plain", **RUN)
+    file = tmp_path / "checkpoint-2" / "model.safetensors"
+    file.touch()
+    assert not run_trainer(1, tmp_path, "plain", resume=str(file.parent), **RUN).warnings
+    flip(file)
+    resumed = run_trainer(1, tmp_path, "plain", resume=str(file.parent), **RUN)
+    assert [str(file) in warning for warning in resumed.warnings] == [True]
+    assert_same_run(resumed, unbroken, 2, tolerance=0)
+
+
+@slow
+def test_a_quantized_layer_without_adapters_is_saved_by_its_owner_alone(tmp_path):
+    def with_a_quantized_head():
+        model = models.llama()
+        head = model.lm_head.weight.requires_grad_(False)
+        head.copy_(torch.arange(head.numel()).view_as(head).sin())
+        head.quant_state = "as bitsandbytes marks it"
+        return model
+
+    settings = RUN | {"make_model": with_a_quantized_head}
+    unbroken = run_trainer(1, tmp_path / "run", "plain", **settings)
+    assert "lm_head.weight" in load_file(tmp_path / "run" / "checkpoint-2" / "model.safetensors")
+    assert_same_run(resumed_copy(tmp_path, 2, 1, "plain", **settings), unbroken, 2, tolerance=0)

@@ -11,6 +11,7 @@ from tokenizers.models import WordLevel
 import unified_ckpt
 from tests.support import models
 from tests.support.ranks import error_of, logged, run_ranks
+from tests.support.stock import command
 from tests.support.trainers import arguments, assert_backend
 
 trl = pytest.importorskip("trl")
@@ -113,5 +114,6 @@ def test_grpo_gives_each_step_the_same_prompts(tmp_path, settings, resumes):
 def test_a_generation_that_the_ranks_cannot_share_is_refused(tmp_path):
     settings = {"steps_per_generation": 1, "max_steps": 2}
     run_ranks(2, grpo, tmp_path / "run", **settings)
+    assert "8 completions" in command("inspect", tmp_path / "run", "--ranks", 3, code=5)
     for kind, message in run_ranks(3, error_of, grpo, resume_folder(tmp_path, 1), resume=True, **settings):
         assert kind is unified_ckpt.MismatchError and "8 completions" in message and '"global_batch"' in message

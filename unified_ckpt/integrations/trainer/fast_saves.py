@@ -46,6 +46,11 @@ def for_session(session: Session) -> FastSaves | None:
         if "local_save_steps" in options.model_fields_set:
             session.comm.warn("local_save_steps has no effect without local_dir.")
         return None
+    if options.local_dir.startswith("$"):
+        raise OptionError(
+            f"local_dir is {options.local_dir}, which the shell has not expanded, as happens between single quotes. "
+            "Give the folder's own path."
+        )
     local_dir = open_store(options.local_dir)
     if not isinstance(local_dir, LocalStore):
         raise OptionError(f"local_dir must be a folder on each node, such as /dev/shm/run, not {options.local_dir}.")
@@ -128,6 +133,8 @@ class FastSaves:
         """Called as a durable save begins. If a fast one is due and can be made from the same snapshot, that one."""
         self._durable_step, self._owes_durable = step, False
         options = self.session.options
+        if not self.session.begun and registry.first_time("a loop without fast saves"):
+            self._comm.warn(f"{type(self.session.trainer).__name__} has a loop of its own, so local_dir is not used.")
         same_bytes = not self.session.trainer.args.save_only_model and options.model_dump(include=set(_EXACT)) == _EXACT
         # Under a cap, the two writers would share buffers, and the fast one would go at the slow one's pace.
         if not (options.async_save and same_bytes and options.async_memory is None and self._takes_turn()):
@@ -266,7 +273,13 @@ class FastSaves:
 def _compact_state(trainer: Any) -> str:
     """The log's history grows with each step, and `asdict` and indenting would both walk it in Python."""
     saving.export_callbacks(trainer)
-    return json.dumps({field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)})
+    state = {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)}
+    try:
+        return json.dumps(state, default=dataclasses.asdict)
+    except TypeError:
+        raise UnsupportedError(
+            "Trainer's state holds a value that JSON cannot, such as a tensor that was passed to `log`."
+        ) from None
 
 
 def _moments_to_come(catalog: Catalog) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,7 +21,7 @@ from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.manager.screening import Screening
 from unified_ckpt.options import CONFIG
 from unified_ckpt.source import Source
-from unified_ckpt.storage import Location, Store, open_store
+from unified_ckpt.storage import LocalStore, Location, Store, open_store
 
 
 def run_manager(
@@ -42,6 +44,20 @@ def find_resume(
 ) -> tuple[Source, dict[str, Any]]:
     """A checkpoint and its Trainer state. Given a run's folder, the newest in it that passes the screening."""
     return manager.resume(None, partial(_opened, needs_optimizer=needs_optimizer), ResumeTerms(screening))
+
+
+def edited_copies(source: UnifiedSource) -> list[str]:
+    """The paths of the files that stock Trainer would resume from, where they are no longer as they were saved."""
+    store = source.store
+
+    def is_suspect(name: str) -> bool:
+        # To read the weights at each resume would cost too much.
+        if name.endswith((".safetensors", ".bin")) and isinstance(store, LocalStore):
+            with suppress(OSError):
+                return os.path.getmtime(store.path(name)) > os.path.getmtime(store.path(MANIFEST))
+        return name == TRAINER_STATE and bool(store.size(name))
+
+    return [store.path(name) for name in source.manifest.derived if is_suspect(name) and source.derived_fault(name)]
 
 
 def _opened(source: Source, needs_optimizer: bool) -> tuple[Source, dict[str, Any]]:

@@ -19,13 +19,12 @@ from transformers.trainer_callback import CallbackHandler
 from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.adapters.pytorch import FSDP1_REFUSAL, unwrap
 from unified_ckpt.comm.backends import refused_backend
-from unified_ckpt.conventions.model_config import TRAINER_STATE
 from unified_ckpt.errors import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedError, log, some
 from unified_ckpt.format.reader import UnifiedSource
 from unified_ckpt.integrations import parts
 from unified_ckpt.integrations.common import managed
 from unified_ckpt.integrations.patching import Original, Patches
-from unified_ckpt.integrations.trainer import fast_saves, folders, own_rng_loader, requeue, saving
+from unified_ckpt.integrations.trainer import fast_saves, folders, own_rng_loader, requeue, saving, subclasses
 from unified_ckpt.integrations.trainer.arguments import options_of
 from unified_ckpt.integrations.trainer.fallback import Fallback
 from unified_ckpt.integrations.trainer.session import Session, registered_parts, running, saving_session, session_of
@@ -138,6 +137,8 @@ def _train(original: Original, trainer: Any, resume_from_checkpoint: Any = None,
             found, resume_from_checkpoint = _find_if_any(session), None
         elif resume_from_checkpoint:
             found = _find(session, resume_from_checkpoint)
+            if found and _is_diverged_last(session, found[0], resume_from_checkpoint):
+                found = _find(session, True)
         if found:
             stack.enter_context(session.resuming(*found))
             stack.enter_context(own_rng_loader.served(session))
@@ -181,6 +182,15 @@ def _is_last(session: Session, resume: Any) -> bool:
         return requeue.is_last_save(session.fast.folder.durable, resume)
 
 
+def _is_diverged_last(session: Session, source: Source, resume: Any) -> bool:
+    """With `auto_resume`, a path that the script has looked up by itself is no choice of the user's."""
+    if not (session.saves and session.options.auto_resume and source.finiteness and source.finiteness.diverged):
+        return False
+    with session.comm.operation("the search for a checkpoint"):
+        run = folders.run_manager(session.comm, saving.run_folder(session))
+        return resume is not True and requeue.is_last_save(run, resume)
+
+
 def _find_if_any(session: Session) -> tuple[Source, dict[str, Any]] | None:
     """None only if no save of the run ever finished."""
     try:
@@ -222,15 +232,10 @@ def _search(
     chooses = resume is True and (options.auto_resume or session.fast)
     screening = Screening(options.on_divergence if chooses else "warn", fallback.allows, fallback.damage)
     source, saved = folders.find_resume(places, options.load_optimizer_states, screening)
-    if session.comm.rank == 0 and isinstance(source, UnifiedSource) and _state_copy_is_edited(source):
-        path = source.store.path(TRAINER_STATE)
-        session.comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")
+    if session.comm.rank == 0 and isinstance(source, UnifiedSource):
+        for path in folders.edited_copies(source):
+            session.comm.warn(f"{path} has changed. It is only a copy: the run resumes as it was saved.")
     return source, saved
-
-
-def _state_copy_is_edited(source: UnifiedSource) -> bool:
-    listed = TRAINER_STATE in source.manifest.derived
-    return listed and bool(source.store.size(TRAINER_STATE)) and source.derived_fault(TRAINER_STATE) is not None
 
 
 def _trainer_folder(source: Source) -> str:
@@ -296,6 +301,9 @@ def _load_from_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs
     """A resume gets its weights with the rest of the state. Later, a subclass may load another checkpoint's."""
     session = running.get()
     if session and session.trainer is trainer and session.source is not None and not session.begun:
+        # Such a subclass may use the weights at once, or have a loop of its own that never loads the rest.
+        if session.match is None and subclasses.sees_resumed_folder(trainer):
+            session.load_weights_early()
         return None
     settle()
     return original(trainer, *args, **kwargs)

@@ -6,12 +6,13 @@ import dataclasses
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 from transformers.trainer_callback import ExportableState
 
-from unified_ckpt.adapters.job import Job
+from unified_ckpt.adapters.job import Job, is_quantized
 from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names, sections
@@ -24,7 +25,7 @@ from unified_ckpt.format.manifest import MANIFEST, save_ids
 from unified_ckpt.fragment import Catalog
 from unified_ckpt.integrations.common import check_at_start, saving_operation
 from unified_ckpt.integrations.parts import contents_of
-from unified_ckpt.integrations.trainer import folders, hub, model_files, subclasses
+from unified_ckpt.integrations.trainer import folders, hub, model_files, subclasses, votes
 from unified_ckpt.integrations.trainer.local_copy import LocalCopy
 from unified_ckpt.integrations.trainer.session import Session
 from unified_ckpt.loading.load import load
@@ -164,8 +165,11 @@ def save_checkpoint(session: Session, trial: Any) -> None:
             comm.warn(f"Training waits for each background save, since {waits_for} needs the whole folder.")
         settle()
     if not options.remote_dir:
-        if reader and comm.rank == 0:
-            session.after_callbacks = partial(_list_changes, adopted.Watch(local))
+        if reader:
+            since_saved = adopted.Watch(local) if comm.rank == 0 else None
+            wait_for_all = votes.barrier(session)
+            wait_for_all()  # or another rank's callback could write before the watch begins
+            session.after_callbacks = partial(_list_changes, since_saved, wait_for_all)
         if args.push_to_hub:
             settle()
             hub.push_checkpoint(trainer, local)
@@ -177,8 +181,11 @@ def save_checkpoint(session: Session, trial: Any) -> None:
         open_store(local).tidy()
 
 
-def _list_changes(watch: adopted.Watch) -> None:
-    """The model's files are the framework's own, and its callbacks may rewrite or delete them."""
+def _list_changes(watch: adopted.Watch | None, wait_for_all: Callable[[], object]) -> None:
+    """The model's files are the framework's own, and its callbacks may rewrite or delete them, on any rank."""
+    wait_for_all()
+    if watch is None:
+        return
     written, deleted = watch.written(), watch.deleted()
     if written or deleted:
         adopted.relist(open_store(watch.folder), watch.digests(written), deleted)
@@ -276,10 +283,10 @@ def export_callbacks(trainer: Any) -> None:
 
 
 def frozen_base(comm: RankGroup, job: Job) -> list[str]:
-    """A PEFT model's frozen weights, but for those that its adapter files need."""
+    """A PEFT model's frozen weights, but for those that its adapter files need. Of others, the quantized ones."""
     model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):
-        return []
+        return [name for name, tensor in job.named if is_quantized(tensor) and not tensor.requires_grad]
     if job.shards_parameters and any(config.is_prompt_learning for config in model.peft_config.values()):
         raise UnsupportedError(
             "PEFT runs the prompt encoder to save it, which one rank cannot do while the encoder is sharded. "

@@ -24,6 +24,7 @@ from unified_ckpt.integrations.trainer import batches, foreign_run, trl_trainers
 from unified_ckpt.integrations.trainer.position import Batch, DataPosition
 from unified_ckpt.integrations.trainer.progress import Progress
 from unified_ckpt.integrations.trainer.resumed_position import ResumedCheckpoint
+from unified_ckpt.loading.load import prepare
 from unified_ckpt.options import CONFIG, FLAG, Options
 from unified_ckpt.source import Match, Request, Source, Spelling
 
@@ -133,7 +134,8 @@ class Session:
         batch = self._resumed_batch(source, saved)
         generation = self.configured_generation
         if generation:
-            trl_trainers.count_prompts(self.trainer, saved)
+            if has_length(self.trainer.train_dataset):
+                trl_trainers.count_prompts(len(self.trainer.train_dataset), saved)
             if saved.get("batch") and not (self._why_batch_changes or self.foreign_program):
                 generation, batch = trl_trainers.resumed_generation(generation, self.configured_batch, batch, saved)
         if batch != self.configured_batch:
@@ -197,6 +199,18 @@ class Session:
                 if self.fallback is None:
                     raise
                 self.fallback.go_back(damage)
+
+    def load_weights_early(self) -> None:
+        """Where stock Trainer loads them, before the job is built. `load` reads them again, and gives the warnings."""
+        assert self.source is not None
+        # The model is not yet wrapped, so weights that differed by rank are the first rank's for now, as in stock.
+        request = replace(self.request(), optimizer=False, scheduler=False, progress=False, rank_state="first")
+        with self.comm.operation("resume"):
+            weights = prepare(self.comm, job_for(self.trainer.model), self.source, request)
+            weights.warnings.clear()
+            weights.fill()
+            weights.finish()
+        weights.mark_whole()
 
     def _load(self) -> None:
         assert self.source is not None

@@ -7,7 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
+from unified_ckpt.adapters.job import is_quantized
 from unified_ckpt.adapters.pytorch import unwrap
+from unified_ckpt.exporters.model_folder import has_adapters
 
 # Transformers' trackers read the folder in `on_save` only if this attribute has this value. None: they never do.
 _UPLOADS_IF: dict[str, tuple[str, Any] | None] = {
@@ -33,15 +35,15 @@ def writes_own_model_files(trainer: Any) -> bool:
     model = unwrap(trainer.model)
     if isinstance(model, PreTrainedModel) and _is_overridden(model, "save_pretrained", PreTrainedModel):
         return True
+    if not has_adapters(model) and any(map(is_quantized, model.parameters())):
+        return True
     return not _definer(model, "state_dict").__module__.startswith("torch.")
 
 
 def reader_of_the_folder(trainer: Any) -> str | None:
     """The first thing that may open a checkpoint's folder once it is saved, and so cannot wait for the background."""
-    # TRL's trainers only write a model card first.
-    overriding = [cls for cls in type(trainer).__mro__ if "_save_checkpoint" in vars(cls) and cls is not Trainer]
-    for cls in (cls for cls in overriding if not cls.__module__.startswith("trl.")):
-        return f"{cls.__name__}._save_checkpoint"
+    if method := _own_save_checkpoint(trainer):
+        return method
     if trainer.args.load_best_model_at_end and _is_overridden(trainer, "_load_best_model", Trainer):
         return f"{type(trainer).__name__}._load_best_model"
     for callback in filter(_reads_on_save, trainer.callback_handler.callbacks):
@@ -54,7 +56,8 @@ def keeper_of_own_state(trainer: Any) -> str | None:
     for method in _STATE_METHODS:
         if _is_overridden(trainer, method, Trainer):
             return f"{_definer(trainer, method).__name__}.{method}"
-    return None
+    may_read = sees_resumed_folder(trainer) or _is_overridden(trainer, "train", Trainer)
+    return _own_save_checkpoint(trainer) if may_read else None
 
 
 def sees_resumed_folder(trainer: Any) -> bool:
@@ -62,6 +65,14 @@ def sees_resumed_folder(trainer: Any) -> bool:
     methods = [name for name in _STATE_METHODS if name.startswith("_load")]
     methods += ["_inner_training_loop", "_init_training_state", "_prepare_for_training", "_run_epoch"]
     return any(hasattr(Trainer, name) and _is_overridden(trainer, name, Trainer) for name in methods)
+
+
+def _own_save_checkpoint(trainer: Any) -> str | None:
+    """TRL's trainers do not count, since they only write a model card first."""
+    for cls in type(trainer).__mro__:
+        if "_save_checkpoint" in vars(cls) and cls is not Trainer and not cls.__module__.startswith("trl."):
+            return f"{cls.__name__}._save_checkpoint"
+    return None
 
 
 def _reads_on_save(callback: Any) -> bool:

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from transformers.trainer_utils import has_length
-
 from unified_ckpt.errors import MismatchError
 from unified_ckpt.integrations.trainer.position import Batch
 from unified_ckpt.options import CONFIG
@@ -92,10 +90,10 @@ def applied(trainer: Any, generation: Generation | None) -> Iterator[None]:
         args.generation_batch_size, args.steps_per_generation = before
 
 
-def count_prompts(trainer: Any, section: dict[str, Any]) -> None:
+def count_prompts(prompts: int, section: dict[str, Any]) -> None:
     """The first release sometimes recorded the repeats of the prompts as the dataset's length."""
-    if section.get("course") and "generation" not in section and has_length(trainer.train_dataset):
-        section["course"]["dataset_length"] = len(trainer.train_dataset)
+    if section.get("course") and "generation" not in section:
+        section["course"]["dataset_length"] = prompts
 
 
 def repeats_prompts(sampler: Any) -> bool:

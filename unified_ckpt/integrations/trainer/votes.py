@@ -18,11 +18,20 @@ _votes: weakref.WeakKeyDictionary[Session, Vote] = weakref.WeakKeyDictionary()
 
 def any_rank(session: Session, flag: bool) -> bool:
     """It is a collective, since a message through the store costs time for each rank."""
+    return _vote_of(session)(flag)
+
+
+def barrier(session: Session) -> Callable[[], object]:
+    """For a wait on the program's own code. On devices it is training's timeout that limits it, and not ours."""
+    return partial(_vote_of(session), False)
+
+
+def _vote_of(session: Session) -> Vote:
     if session.comm.size == 1:
-        return flag
+        return bool
     if session not in _votes:
         _votes[session] = _choose_vote(session)
-    return _votes[session](flag)
+    return _votes[session]
 
 
 def _choose_vote(session: Session) -> Vote:
