@@ -1,6 +1,7 @@
 """What a script's own hooks and functions do in `save_state`, with the switch off and on."""
 
 import math
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -48,6 +49,14 @@ def restarts_in_a_closure():
     return factor
 
 
+@dataclass(frozen=True)
+class Decay:
+    factor: float
+
+    def __call__(self, tick):
+        return self.factor**tick
+
+
 def test_a_save_leaves_the_state_of_a_schedules_function_alone(tmp_path):
     def rates(make_function, switch):
         accelerator, model = Accelerator(cpu=True, unified_checkpoint=switch), new_model()
@@ -63,7 +72,7 @@ def test_a_save_leaves_the_state_of_a_schedules_function_alone(tmp_path):
         return seen
 
     def work():
-        for make_function in (Restarts, restarts_in_a_closure, lambda: Restarts().__call__):
+        for make_function in (Restarts, restarts_in_a_closure, lambda: Restarts().__call__, lambda: Decay(0.9)):
             assert rates(make_function, True) == rates(make_function, False)
 
     run_ranks(1, work)
@@ -81,12 +90,14 @@ def deletes_a_key(models, weights, folder):
 def test_the_model_file_holds_what_a_hook_leaves_in_the_weights(tmp_path, hook):
     def saved(switch):
         accelerator, model = Accelerator(cpu=True, unified_checkpoint=switch), new_model()
-        accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        model[0].requires_grad_(False).peft_config = {"default": None}
+        accelerator.prepare(model, torch.optim.AdamW(model[1].parameters()))
         accelerator.register_save_state_pre_hook(hook)
         return load_file(f"{accelerator.save_state(tmp_path / str(switch))}/model.safetensors")
 
     run_ranks(1, lambda: torch.testing.assert_close(saved(True), saved(False), rtol=0, atol=0))
     unified_ckpt.open(tmp_path / "True").verify()
+    assert "0.weight" in unified_ckpt.open(tmp_path / "True").weights
 
 
 @pytest.mark.parametrize("mark", ["quant_state", "peft_config"])

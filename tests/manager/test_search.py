@@ -14,7 +14,7 @@ from tests.manager.launches import hidden, in_child, launch
 from tests.support.engines import Layout, make_engine, train
 from tests.support.faults import MANIFEST, MARKER, data_file, files_under, flip, names_in, watched_calls
 from tests.support.oracle import assert_same_state, engine_state
-from tests.support.ranks import error_of, run_ranks
+from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.trainers import run_trainer
 from unified_ckpt import CorruptCheckpointError, StorageError
 
@@ -198,7 +198,9 @@ def test_latest_decides_over_a_checkpoint_at_the_top_and_may_be_spelt_as_a_path(
     assert run_ranks(1, work)[0] == [str(tmp_path / f"global_step{step}") for step in (2, 1, 2)]
 
 
-def test_an_exported_model_at_the_top_does_not_hide_the_run(tmp_path):
+def test_an_exported_model_at_the_top_does_not_hide_the_run_in_silence(tmp_path):
     launch(tmp_path, saves=[1, 2], keep_last=2)
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "pytorch_model.bin")
-    assert launch(tmp_path, resume="") == (2, [])
+    with logged() as warnings:
+        assert unified_ckpt.open(tmp_path).path == str(tmp_path)
+    assert str(tmp_path / "step-2") in warnings[0]

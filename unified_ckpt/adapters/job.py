@@ -209,6 +209,10 @@ class Job(ABC):
         packed = [buffer for module in quantized for buffer in module.buffers(recurse=False) if id(buffer) in self.cuts]
         return frozen + [name for buffer in packed for name in self.cuts[id(buffer)].names]
 
+    def quantized_names(self) -> list[str]:
+        """The frozen weights that cannot be stored as they are."""
+        return [name for name, tensor in self.named if is_quantized(tensor) and not tensor.requires_grad]
+
     def capture(self, *, optimizer: bool = True, omit: Collection[str] = ()) -> Capture:
         check_whole(self.module)
         for device in self.accelerators():

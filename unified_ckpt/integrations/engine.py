@@ -16,7 +16,7 @@ from unified_ckpt.adapters.job import check_whole
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.comm.backends import refused_backend
 from unified_ckpt.conventions import sections
-from unified_ckpt.errors import CheckpointNotFoundError, UnsupportedError
+from unified_ckpt.errors import CheckpointNotFoundError, OptionError, UnsupportedError
 from unified_ckpt.exporters.optimizer_file import refuse_cut_state
 from unified_ckpt.importers.deepspeed import tag_folder
 from unified_ckpt.integrations import stock_loader
@@ -190,13 +190,20 @@ def _initializer(cls: type) -> Callable[..., None]:
             comm = RankGroup(options.timeout)
             with comm.operation("deepspeed.initialize"):
                 job = EngineJob(engine)
-                # TRL builds its reference models' engines before `train()`, from Trainer's config.
                 if job.optimizer is not None:
-                    refuse_trainer_options(options)
+                    _warn_of_trainer_options(comm, options)
                 # Whether frozen weights will be saved is not known until the call.
                 check_at_start(comm, job, options, job.frozen_names(), {})
 
     return initialize
+
+
+def _warn_of_trainer_options(comm: RankGroup, options: Options) -> None:
+    """It is no refusal yet, since the engine may become a part of a Trainer's checkpoint."""
+    try:
+        refuse_trainer_options(options)
+    except OptionError as error:
+        comm.warn(f"This engine's own saves will be refused. {error}")
 
 
 def _save_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

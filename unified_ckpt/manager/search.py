@@ -201,11 +201,14 @@ class Locator:
         if LATEST in names:
             self.comm.warn(f"{store.location} holds a checkpoint itself. It is passed over for the one in {LATEST!r}.")
         else:
-            self.comm.warn(
-                f"{store.location} holds a checkpoint itself, which is taken. The last save in it is "
-                f"{store.path(last.name)}: give that path to take that one."
-            )
+            self._warn_of_save_below(store, last)
         return LATEST in names
+
+    def _warn_of_save_below(self, store: Store, last: Save) -> None:
+        self.comm.warn(
+            f"{store.location} holds a checkpoint or a model itself, which is taken. The last save in it is "
+            f"{store.path(last.name)}: give that path to take that one."
+        )
 
     def _marked_child(self, store: Store, names: Mapping[str, int | None]) -> Save | None:
         """The run's last save, if the folder has a marker and that save is still there."""
@@ -218,8 +221,9 @@ class Locator:
         any_name = self._naming.pattern is None
         pointer, pointed = self._opener.pointed_at(root, names) if any_name else (LATEST, [])
         folders = [name for name in self._naming.folders(names) if not DATA_FOLDER.fullmatch(name)]
-        may_be_foreign = any_name and importer_for(names) and not pointed and not folder_names.numbered(folders)
-        if may_be_foreign and self._marked_child(root, names) is None:
+        if any_name and importer_for(names) and not pointed and not folder_names.numbered(folders):
+            if last := self._marked_child(root, names):
+                self._warn_of_save_below(root, last)
             return Search([Candidate(root)])
         marker = self._naming.marker(root)
         contents = [content for content in self.views.distinct(marker.read) if content is not None]

@@ -17,7 +17,7 @@ from tests.lost_nodes import soak
 from tests.support.engines import Layout, make_engine
 from tests.support.faults import MANIFEST, data_file, flip, no_space, on_nodes, watched_calls
 from tests.support.oracle import assert_same_state
-from tests.support.ranks import error_of, run_ranks
+from tests.support.ranks import error_of, logged, run_ranks
 from tests.support.stock import opened_state
 from tests.support.trainers import assert_same_run, fit, merged, run_trainer
 from unified_ckpt.manager import fast_room
@@ -318,11 +318,13 @@ def test_setups_that_cannot_work_are_refused_before_the_first_step():
             return super().train(**kwargs)
 
     def engine():
-        return make_engine(Layout(1, 1, config={"unified_checkpoint": {"local_dir": "fast"}}))
+        with logged() as warnings:
+            make_engine(Layout(1, 1, config={"unified_checkpoint": {"local_dir": "fast"}}))
+        return warnings[0]
 
     def work():
         return [
-            error_of(engine)[1],
+            engine(),
             error_of(job, options={"local_dir": "$TMPDIR/fast"}, backend="ddp")[1],
             error_of(job, trainer_class=KeeperBeside, backend="ddp")[1],
             error_of(job, options={"local_dir": "memory://fast"})[1],

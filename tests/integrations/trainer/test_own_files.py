@@ -293,3 +293,19 @@ def test_a_quantized_layer_without_adapters_is_saved_by_its_owner_alone(tmp_path
     unbroken = run_trainer(1, tmp_path / "run", "plain", **settings)
     assert "lm_head.weight" in load_file(tmp_path / "run" / "checkpoint-2" / "model.safetensors")
     assert_same_run(resumed_copy(tmp_path, 2, 1, "plain", **settings), unbroken, 2, tolerance=0)
+
+
+@slow
+def test_a_subclass_may_add_a_parameter_after_it_has_loaded_the_weights(tmp_path):
+    class AddsAScale(Trainer):
+        def _load_rng_state(self, checkpoint):
+            super()._load_rng_state(checkpoint)
+
+        def create_optimizer(self, *args):
+            self.model.scale = torch.nn.Parameter(torch.rand(1))
+            return super().create_optimizer(*args)
+
+    unbroken = run_trainer(1, tmp_path / "run", "plain", trainer_class=AddsAScale, **RUN)
+    resumed = resumed_copy(tmp_path, 2, 1, "plain", trainer_class=AddsAScale, **RUN)
+    assert_same_state(resumed.states["end"], unbroken.states["end"])
+    assert not resumed.warnings

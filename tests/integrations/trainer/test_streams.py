@@ -311,3 +311,29 @@ def test_a_wrong_state_is_replayed_from_the_first_row_on_two_ranks(tmp_path):
 def test_a_batch_that_is_a_view_of_one_element_has_a_digest():
     collator = MarkingCollator(lambda rows: torch.tensor(rows)[:, 0], Counting(1, None))
     assert collator([[1.0, 2.0]])[1].digest == collator([[1.0, 3.0]])[1].digest != collator([[2.0, 2.0]])[1].digest
+
+
+class CountingEpochs(torch.utils.data.IterableDataset):
+    """Each epoch has other rows. A loaded state holds until a pass has come to its end."""
+
+    def __init__(self):
+        self.epoch = self.start = self.at = 0
+
+    def __iter__(self):
+        for row in range(self.start, 48):
+            self.at = row + 1
+            yield sample(48 * self.epoch + row)
+        self.epoch, self.start, self.at = self.epoch + 1, 0, 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "at": self.at}
+
+    def load_state_dict(self, state):
+        self.epoch, self.start, self.at = state["epoch"], state["at"], state["at"]
+
+
+@pytest.mark.slow
+def test_a_stream_that_counts_its_own_epochs_goes_on_counting(tmp_path):
+    runs = Runs(tmp_path, 1, lambda log: CountingEpochs(), backend="plain")
+    assert_same_run(resumed := runs.resume(4, 1), runs.unbroken, after=4, tolerance=0)
+    assert not resumed.warnings

@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerate.utils import DistributedType
 
-from unified_ckpt.adapters.job import Job, is_quantized
+from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names
@@ -63,7 +63,10 @@ class ModelFiles:
         modules = list(job.module.modules())
         if self._sharded or any(id(module) in whole for module in modules):
             return []
-        is_base = any(map(model_folder.has_adapters, modules)) or any(map(is_quantized, job.module.parameters()))
+        # A state dict that a hook has made may be any model's, with all its weights.
+        if not all(isinstance(entry, int) for entry in self._left):
+            return job.quantized_names()
+        is_base = any(map(model_folder.has_adapters, modules)) or job.quantized_names()
         return job.frozen_names() if is_base else []
 
     def warn_of_stock_files(self, comm: RankGroup, folder: str) -> None:

@@ -49,7 +49,10 @@ def _curve(scheduler: Any) -> list[float | None]:
     if not isinstance(scheduler, LambdaLR):
         return []
     samples: list[float | None] = []
-    function = _with_own_state(scheduler.lr_lambdas[0])
+    try:
+        function = _with_own_state(scheduler.lr_lambdas[0])
+    except Exception:  # not every object can be copied
+        function = scheduler.lr_lambdas[0]
     for power in range(200):
         try:
             samples.append(float(function(int(1.1**power))))
@@ -79,7 +82,7 @@ def _with_own_state(function: Any) -> Callable[[int], Any]:
         return twin
     twin = copy.copy(function)
     if twin is not function and hasattr(twin, "__dict__"):
-        twin.__dict__ = {name: own(value) for name, value in vars(function).items()}
+        vars(twin).update({name: own(value) for name, value in vars(function).items()})
     return twin
 
 

@@ -303,7 +303,7 @@ def _load_from_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs
     if session and session.trainer is trainer and session.source is not None and not session.begun:
         # Such a subclass may use the weights at once, or have a loop of its own that never loads the rest.
         if session.match is None and subclasses.sees_resumed_folder(trainer):
-            session.load_weights_early()
+            session.load_weights_early(warns=subclasses.overrides_loop(trainer))
         return None
     settle()
     return original(trainer, *args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from transformers.trainer_callback import ExportableState
 
-from unified_ckpt.adapters.job import Job, is_quantized
+from unified_ckpt.adapters.job import Job
 from unified_ckpt.adapters.pytorch import unwrap
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.conventions import folder_names, sections
@@ -286,7 +286,7 @@ def frozen_base(comm: RankGroup, job: Job) -> list[str]:
     """A PEFT model's frozen weights, but for those that its adapter files need. Of others, the quantized ones."""
     model: Any = unwrap(job.module)
     if not model_folder.has_adapters(model):
-        return [name for name, tensor in job.named if is_quantized(tensor) and not tensor.requires_grad]
+        return job.quantized_names()
     if job.shards_parameters and any(config.is_prompt_learning for config in model.peft_config.values()):
         raise UnsupportedError(
             "PEFT runs the prompt encoder to save it, which one rank cannot do while the encoder is sharded. "

@@ -200,14 +200,15 @@ class Session:
                     raise
                 self.fallback.go_back(damage)
 
-    def load_weights_early(self) -> None:
-        """Where stock Trainer loads them, before the job is built. `load` reads them again, and gives the warnings."""
+    def load_weights_early(self, warns: bool) -> None:
+        """Where stock Trainer loads them, before the job is built. `load` reads them again, with all the checks."""
         assert self.source is not None
-        # The model is not yet wrapped, so weights that differed by rank are the first rank's for now, as in stock.
-        request = replace(self.request(), optimizer=False, scheduler=False, progress=False, rank_state="first")
+        # As in stock, what fits is taken: the model is not yet wrapped, and a subclass may still add to it.
+        request = replace(self.request(), optimizer=False, scheduler=False, progress=False, strict=False)
         with self.comm.operation("resume"):
             weights = prepare(self.comm, job_for(self.trainer.model), self.source, request)
-            weights.warnings.clear()
+            if not warns:
+                weights.warnings.clear()
             weights.fill()
             weights.finish()
         weights.mark_whole()

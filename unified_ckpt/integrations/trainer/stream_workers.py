@@ -112,18 +112,31 @@ def start_state(dataset: Any) -> Any:
     return {} if is_hub_stream(dataset) else pickle.loads(pickle.dumps(dataset.state_dict()))
 
 
-def seeks_on_every_pass(dataset: Any, saved: Any) -> bool:
-    """Whether a loaded state holds for later passes too, as in a wrapper around a stream of `datasets`.
+def seek_undoer(dataset: Any, saved: Any, rewind: Callable[[], None]) -> Callable[[], None] | None:
+    """What to call between two passes, if a loaded state may hold for the later one too.
 
-    This reads two rows, and leaves the stream wherever that takes it.
+    It does in a wrapper around a stream of `datasets`. This reads two rows, and leaves the stream where that takes it.
     """
     state, generators = saved
-    dataset.load_state_dict(copy.deepcopy(state))
-    digests = [xxhash.xxh3_64(), xxhash.xxh3_64()]
-    for digest in digests:
+
+    def first_row() -> int:
+        now, digest = generator_states(), xxhash.xxh3_64()
         set_generator_states(generators)
         _add_to_digest(digest, list(islice(dataset, 1)))
-    return digests[0].digest() == digests[1].digest()
+        set_generator_states(now)
+        return digest.intdigest()
+
+    dataset.load_state_dict(copy.deepcopy(state))
+    sought = first_row()
+    if first_row() != sought:
+        return None
+
+    # A look at such a stream does not move it. Some forget the state at their end, and count their epochs there.
+    def undo() -> None:
+        if first_row() == sought:
+            rewind()
+
+    return undo
 
 
 def is_hub_stream(dataset: Any) -> bool:

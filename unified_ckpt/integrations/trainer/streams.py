@@ -94,7 +94,7 @@ class TrackedStream:
         # Kept for all epochs, since its workers may be persistent.
         self.torch_loader = self._copy(collate_fn=MarkingCollator(self._plain.collate_fn, self._dataset))
         self._begin(self._position_after(0))
-        # Set while the stream would begin its next pass where the resume has sought to.
+        # Set while the stream may begin its next pass where the resume has sought to.
         self._undo_seek: Callable[[], None] | None = None
 
     def from_start(self) -> None:
@@ -242,10 +242,8 @@ class TrackedStream:
         generators = stream_workers.generator_states()
         try:
             if not position.workers and not stream_workers.is_hub_stream(self._dataset):
-                if stream_workers.seeks_on_every_pass(self._dataset, position.states[0]):
-                    self._undo_seek = rewind
+                self._undo_seek = stream_workers.seek_undoer(self._dataset, position.states[0], rewind)
                 rewind()
-                stream_workers.set_generator_states(generators)
             reads = self._reads(iter(self._copy(dataset=dataset, **settings)), seek=position)
             checked = list(islice(reads, len(position.digests)))
             if [read.mark.digest for read, _ in checked] == position.digests:

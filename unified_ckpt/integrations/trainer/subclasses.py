@@ -67,6 +67,10 @@ def sees_resumed_folder(trainer: Any) -> bool:
     return any(hasattr(Trainer, name) and _is_overridden(trainer, name, Trainer) for name in methods)
 
 
+def overrides_loop(trainer: Any) -> bool:
+    return _is_overridden(trainer, "_inner_training_loop", Trainer)
+
+
 def _own_save_checkpoint(trainer: Any) -> str | None:
     """TRL's trainers do not count, since they only write a model card first."""
     for cls in type(trainer).__mro__:
