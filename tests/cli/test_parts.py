@@ -117,3 +117,25 @@ def test_clean_lists_what_a_killed_save_left_and_removes_it_when_told(tmp_path):
     (removed,) = report("clean", tmp_path, "--yes")["leftovers"]
     assert removed["removed"] and removed["bytes"] > 1000 and fingerprint(tmp_path) == whole
     command("clean", tmp_path / "absent", code=3)
+
+
+def test_a_parts_counter_returns_as_it_was_and_is_compared(tmp_path):
+    def schedule(milestones):
+        model = models.build(models.Odd, 1)
+        return model, torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD(model.parameters()), milestones)
+
+    for name, milestones in ("a", [3, 3, 5]), ("b", [4]):
+        model, scheduler = schedule(milestones)
+        unified_ckpt.save(tmp_path / name, model, parts={"schedule": scheduler})
+    unified_ckpt.load(tmp_path / "a", model, parts={"schedule": scheduler})
+    assert scheduler.milestones == {3: 2, 5: 1}
+    found = report("diff", tmp_path / "a", tmp_path / "b", code=1)
+    assert list(found["parts"]["schedule"]["values"]) == ["state/milestones"]
+    with pytest.raises(unified_ckpt.OptionError, match="'critic' is a tuple"):
+        unified_ckpt.save(tmp_path / "c", model, parts={"critic": (model, None, 5)})
+
+
+def test_an_export_does_not_replace_a_pipe(saved, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "pipe or device" in command("export", saved[0], "--optimizer", tmp_path / "pipe", "--force", code=2)
+    assert (tmp_path / "pipe").is_fifo()

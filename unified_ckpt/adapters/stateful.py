@@ -129,7 +129,8 @@ def _mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> 
     """A copy of the containers, with `change` applied to what they hold."""
     if isinstance(value, dict):
         copy = value.copy()
-        copy.update((key, _mapped(item, change, (*path, key))) for key, item in value.items())
+        for key, item in value.items():  # a Counter's `update` would count
+            copy[key] = _mapped(item, change, (*path, key))
         # A module's `load_state_dict` reads its layers' versions from here.
         if hasattr(value, "_metadata"):
             copy._metadata = value._metadata  # type: ignore[attr-defined]

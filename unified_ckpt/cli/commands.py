@@ -147,6 +147,8 @@ def _plan_optimizer_file(source: Source, flags: OptimizerExport, force: bool) ->
         raise MismatchError(f"{source.label} holds no optimizer state to write.{reason}{advice}")
     if name in (".", "..") or store.entries().get(name, 0) is None:
         raise OptionError(f"Expected the path of a file for --optimizer, got the folder {flags.file}.")
+    if name in store.entries() and store.size(name) is None:
+        raise OptionError(f"Expected the path of a file for --optimizer, got the pipe or device {flags.file}.")
     destination.refuse_existing(store, [] if store.size(name) is None else [name], source, force)
     output = optimizer_output(name, source.catalog, source.optimizer, keys=flags.keys, masters=flags.masters)
     _warn_if_lossy(source)

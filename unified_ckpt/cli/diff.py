@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from unified_ckpt.adapters import stateful
 from unified_ckpt.exporters.outputs import slabs_of, stored_slabs
 from unified_ckpt.format.safetensors import as_bytes
 from unified_ckpt.fragment import MOMENT, OPAQUE, WEIGHT, Key
@@ -116,6 +117,8 @@ def _gaps(a: torch.Tensor, b: torch.Tensor) -> Iterator[torch.Tensor]:
 def _small_values(source: Source) -> dict[str, Any]:
     """What decides the next update besides the tensors. Only what both checkpoints record is compared."""
     values: dict[str, Any] = {} if source.catalog.step is None else {"step": source.catalog.step}
+    if isinstance(state := (source.section(stateful.SECTION) or {}).get("state"), dict):
+        values |= {f"state/{key}": repr(value) for key, value in state.items()}
     if optimizer := source.optimizer:
         for group in optimizer.groups:
             settings = {key: group[key] for key in _SETTINGS if key in group}

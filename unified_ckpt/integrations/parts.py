@@ -109,8 +109,9 @@ def _trains_by_itself(job: Job, main: Job) -> bool:
 
 def _is_model(part: Any) -> bool:
     if isinstance(part, tuple | list) and len(part) in (2, 3):
-        model, optimizer = part[:2]
-        return isinstance(model, torch.nn.Module) and (optimizer is None or hasattr(optimizer, "param_groups"))
+        model, optimizer, scheduler = (*part, None)[:3]
+        is_optimizer = optimizer is None or hasattr(optimizer, "param_groups")
+        return isinstance(model, torch.nn.Module) and is_optimizer and (scheduler is None or is_stateful(scheduler))
     return isinstance(part, torch.nn.Module)
 
 
