@@ -111,3 +111,16 @@ def test_the_saves_of_a_job_that_lives_beside_this_one_stay(tmp_path):
     ]
     assert names_in(tmp_path) == ["step-3", "step-7"]
     assert [f"Retention leaves {tmp_path}/step-7 alone" in warning for warning in said] == [True]
+
+
+def test_a_later_save_under_a_pinned_tag_keeps_the_pin(tmp_path):
+    launch(tmp_path, saves=[1], keep_last=1, pin=True)
+    launch(tmp_path, resume="", saves=[1, 2, 3], keep_last=1)
+    assert names_in(tmp_path) == ["step-1", "step-3"]
+
+
+def test_a_link_that_leads_nowhere_stops_neither_retention_nor_a_resume(tmp_path):
+    (tmp_path / "best").symlink_to("best")
+    launch(tmp_path, saves=[1, 2], keep_last=1)
+    taken, (warning,) = launch(tmp_path, resume="")
+    assert taken == 2 and "best, which cannot be read" in warning and not (tmp_path / "step-1").exists()

@@ -15,6 +15,7 @@ from tests.support.engines import Layout, make_engine, train
 from tests.support.faults import MANIFEST, MARKER, data_file, files_under, flip, names_in, watched_calls
 from tests.support.oracle import assert_same_state, engine_state
 from tests.support.ranks import error_of, logged, run_ranks
+from tests.support.stock import command
 from tests.support.trainers import run_trainer
 from unified_ckpt import CorruptCheckpointError, StorageError
 
@@ -190,7 +191,7 @@ def test_latest_decides_over_a_checkpoint_at_the_top_and_may_be_spelt_as_a_path(
         engine = make_engine(Layout(1, 1, config={"unified_checkpoint": True}))
         for step in range(2):
             train(engine, [step])
-            engine.save_checkpoint(tmp_path)
+            engine.save_checkpoint(tmp_path, f"./global_step{step + 1}/")
         shutil.copytree(tmp_path / "global_step1", tmp_path, dirs_exist_ok=True)
         tags = None, "global_step1/", str(tmp_path / "global_step2")
         return [engine.load_checkpoint(tmp_path, tag)[0] for tag in tags]
@@ -204,3 +205,23 @@ def test_an_exported_model_at_the_top_does_not_hide_the_run_in_silence(tmp_path)
     with logged() as warnings:
         assert unified_ckpt.open(tmp_path).path == str(tmp_path)
     assert str(tmp_path / "step-2") in warnings[0]
+
+
+@pytest.mark.slow
+def test_a_universal_export_inside_the_run_does_not_roll_it_back(tmp_path):
+    launch(tmp_path, saves=[1])
+    command("convert", tmp_path, tmp_path / "for_stock", "--to", "universal")
+    launch(tmp_path, resume="step-1", saves=[2])
+    assert (tmp_path / "latest_universal").exists() and launch(tmp_path, resume="") == (2, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("switch", [False, True])
+def test_load_checkpoint_starts_afresh_beside_an_archived_run_as_stock_does(tmp_path, switch):
+    def work():
+        train(engine := make_engine(Layout(1, 1, config={"unified_checkpoint": switch})), [0])
+        engine.save_checkpoint(tmp_path / "old")
+        return engine.load_checkpoint(tmp_path), engine.load_checkpoint(tmp_path / "old")[0]
+
+    fresh, archived = run_ranks(1, work)[0]
+    assert fresh == (None, None) and "global_step1" in archived

@@ -210,8 +210,13 @@ def _save_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     if configured(engine) is None:
         check_whole(engine.module)
         return original(engine, *args, **kwargs)
-    # Stock saves in mid-accumulation too, as after an epoch with an odd number of batches.
-    _save(engine, partial(EngineJob, engine, as_of_last_step=True), *args, **kwargs)
+
+    def save(save_dir: Location, tag: object = None, *rest: Any, **keywords: Any) -> None:
+        # Stock saves in mid-accumulation too, as after an epoch with an odd number of batches.
+        job = partial(EngineJob, engine, as_of_last_step=True)
+        _save(engine, job, save_dir, _inside(save_dir, tag), *rest, **keywords)
+
+    save(*args, **kwargs)
     return True
 
 
@@ -220,7 +225,7 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     call.apply_defaults()
     given = call.arguments
     flags = "load_optimizer_states", "load_lr_scheduler_states", "load_module_only", "load_module_strict"
-    tag = None if given["tag"] is None else _inside(given["load_dir"], str(given["tag"]))
+    tag = _inside(given["load_dir"], given["tag"])
     options = configured(engine)
     if options is None and refused_backend():
         return original(engine, *args, **kwargs)
@@ -242,7 +247,9 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
         manager = CheckpointManager(comm, open_store(given["load_dir"]))
         locator = manager.locator
         ours, served = locator.holds_unified(tag), False
-        if not ours and given["custom_load_fn"] is None and (folder := locator.meant(tag)):
+        # DeepSpeed does not look into that, and the script then starts afresh.
+        in_another_run = not ours and tag is None and locator.finds_only_another_run()
+        if not (ours or in_another_run) and given["custom_load_fn"] is None and (folder := locator.meant(tag)):
             served = comm.broadcast(comm.rank == 0 and stock_loader.serves(engine, locator.root, tag, folder, request))
             # With the flag on, we read all the stock checkpoints that every rank can see.
             wanted = options is not None and not engine.use_node_local_storage()
@@ -261,6 +268,10 @@ def _load_checkpoint(original: Callable[..., Any], engine: Any, *args: Any, **kw
     return original(engine, *args, **kwargs)
 
 
-def _inside(folder: Location, tag: str) -> str:
+def _inside(folder: Location, tag: object) -> str | None:
     """DeepSpeed joins the two, so scripts get away with a slash at the tag's end, or with the save's whole path."""
-    return tag.removeprefix(os.path.join(os.path.abspath(folder), "")).rstrip("/")
+    if tag is None:
+        return None
+    if os.path.isabs(name := str(tag)):
+        name = name.removeprefix(os.path.join(os.path.abspath(folder), ""))
+    return name.removeprefix("./").rstrip("/")

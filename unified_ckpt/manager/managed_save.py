@@ -169,7 +169,9 @@ class ManagedSave:
 
     def _describe(self, left: list[Leftover]) -> Save:
         save, target, before = registry.next_save(self._siblings, self._name), self._target, self._before
-        save.protected = target.pinned or target.aside
+        # A periodic save often falls on the step of a milestone, and then has its tag too.
+        was_pinned = any(other.protected and not other.aside for other in before.saves)
+        save.protected = target.pinned or target.aside or was_pinned
         save.aside = target.aside
         # These will publish no manifest any more, so ours comes after theirs.
         finished = [leftover.save_id for leftover in left if leftover.state == "finished"]

@@ -35,6 +35,8 @@ class RetentionPolicy:
 def apply(survey: Survey, policy: RetentionPolicy, newest: Save, left: list[Leftover]) -> list[Leftover]:
     """Delete the saves that expire. Returns those of `left` that have not gone with them. All ranks call."""
     expired, unknown = _select(survey, policy, newest)
+    if policy.keep and not survey.complete and registry.first_time(("unlisted", survey.root.location)):
+        survey.comm.warn(f"No old save is deleted, since {survey.root.location} cannot be listed.")
     going = [leftover for leftover in left if leftover.folder in expired and leftover.state == "finished"]
 
     def delete() -> None:

@@ -144,6 +144,14 @@ class Locator:
                 return self._opener.innermost(candidate.store)
         return None
 
+    def finds_only_another_run(self) -> bool:
+        """Whether the checkpoint meant is in a run of its own inside this folder, such as an archived one."""
+        with suppress(OptionError, CorruptCheckpointError):
+            for candidate in self.search(None).candidates[:1]:
+                is_guess = candidate.name and not candidate.named_by and not folder_names.numbered([candidate.name])
+                return bool(is_guess) and self._opener.innermost(candidate.store) is not candidate.store
+        return False
+
     def why_not_afresh(self, tag: str | None) -> str:
         """Empty unless a marker shows that a save was committed here."""
         marker = self.search(tag).marker
@@ -238,6 +246,9 @@ class Locator:
             search.candidates = [Candidate(root.child(only), only, marker.path)] if only in named else []
             return search
         survey = Survey(self.comm, root, self.views.is_leader, naming=None, also={*folders, *named})
+        # An export for stock DeepSpeed leaves this pointer. It says nothing of the saves that the run has made since.
+        if pointer == folder_names.LATEST_UNIVERSAL and survey.data_ids():
+            pointed = []
         search.ranking = Ranking(survey, marked, pointed, root.path(pointer))
         order = search.ranking.names()
         if not any_name:

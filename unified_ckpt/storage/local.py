@@ -162,8 +162,14 @@ class LocalStore(Store):
         found: dict[str, int | None] = {}
         with explained("list", self.location), suppress(FileNotFoundError, NotADirectoryError):
             for entry in list(os.scandir(self.location)):
-                with suppress(FileNotFoundError):
+                try:
                     found[entry.name] = None if entry.is_dir() else entry.stat().st_size
+                except FileNotFoundError:
+                    pass
+                except OSError:
+                    if not entry.is_symlink():
+                        raise
+                    found[entry.name] = None  # it counts as a folder that cannot be read, and spoils no other
         return found
 
     def size(self, name: str) -> int | None:
