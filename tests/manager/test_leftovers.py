@@ -2,15 +2,21 @@
 
 import contextlib
 import os
+import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import unified_ckpt
 from tests.manager.launches import in_child, killed_before, launch
-from tests.support.faults import MANIFEST, files_under, names_in
+from tests.support.faults import MANIFEST, files_under, names_in, on_nodes
 from unified_ckpt import StorageError
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.manager.manager import CheckpointManager
+from unified_ckpt.saving import claims, deletion
 from unified_ckpt.storage import open_store
 
 WRITING, COMMITTING = ("replace", "committing-0.json"), ("replace", MANIFEST)
@@ -113,3 +119,48 @@ def test_a_file_that_another_program_is_writing_stays(tmp_path):
     export.finish()
     export.publish()
     assert names_in(tmp_path) == ["optimizer.pt", "step-2"]
+
+
+def save_on_two_disks(tmp_path, tag, fault=lambda: None, **options):
+    """`fault` is called on each rank first. Returns the data folders on both disks."""
+
+    def work():
+        fault()
+        try:
+            unified_ckpt.save(f"run/{tag}", torch.nn.Linear(2, 2), keep_last=1, timeout=5)
+        except unified_ckpt.RankError:
+            os._exit(1)  # or the harness would wait for the dead rank
+
+    on_nodes(tmp_path, "ab", work, **options)
+    return sorted(str(path.parent.relative_to(tmp_path)) for path in tmp_path.glob("*/run/*/unified-*"))
+
+
+def die_once_rank_1_has_claimed(victim):
+    claim = claims.claim_commit
+
+    def claiming(data, rank):
+        if rank == 1 or victim == 1:
+            claim(data, rank)
+        if rank == victim:
+            while not any(Path("../b").rglob(claims.committing_note(1))):
+                time.sleep(0.01)
+            os._exit(1)
+
+    claims.claim_commit = claiming
+
+
+@pytest.mark.slow
+def test_a_rank_that_gives_up_on_a_dead_peer_leaves_proof_for_the_peers_disk(tmp_path):
+    assert "b/run/killed" in save_on_two_disks(tmp_path, "killed", lambda: die_once_rank_1_has_claimed(1), may_die=60)
+    assert save_on_two_disks(tmp_path, "next") == ["a/run/next", "b/run/next"]
+
+
+@pytest.mark.slow
+def test_a_kill_between_the_deletions_on_two_disks_leaves_proof_on_the_second(tmp_path):
+    def die_before_deleting():
+        if dist.get_rank() == 1:
+            deletion.remove_data = lambda *_, **__: os._exit(1)
+
+    save_on_two_disks(tmp_path, "killed", lambda: die_once_rank_1_has_claimed(0), may_die=0.2)
+    assert save_on_two_disks(tmp_path, "next", die_before_deleting, may_die=0.2) == ["b/run/killed"]
+    assert save_on_two_disks(tmp_path, "next") == ["a/run/next", "b/run/next"]

@@ -17,6 +17,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from unified_ckpt.errors import CheckpointError
@@ -132,6 +133,11 @@ def clear(survey: Survey, leftovers: list[Leftover], given_up: Collection[str], 
             empty.append(leftover)
     dead = _not_committed(survey, dead, _stop(survey, stopping))
 
+    # On node-local disks, the proof may lie on one disk alone. It must outlive a kill between two disks' deletions.
+    claimed = [leftover for leftover in dead if len(leftover.notes) > len(leftover.writing_notes)]
+    if claimed and survey.comm.size > 1:
+        survey.on_each_disk(partial(_leave_tombstones, claimed))
+
     def delete() -> None:
         for leftover in dead:
             with deletion.best_effort():
@@ -143,6 +149,12 @@ def clear(survey: Survey, leftovers: list[Leftover], given_up: Collection[str], 
     if dead or empty:
         survey.on_each_disk(delete)
     return [leftover for leftover in leftovers if leftover not in dead + empty]
+
+
+def _leave_tombstones(dead: list[Leftover]) -> None:
+    for leftover in dead:
+        with deletion.best_effort():
+            deletion.leave_tombstone(leftover.data)
 
 
 def _look_into(leftover: Leftover) -> tuple[str, str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from unified_ckpt.comm import RankGroup
-from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
+from unified_ckpt.errors import CheckpointError, CorruptCheckpointError, RankError, StorageError
 from unified_ckpt.exporters.outputs import Output, Wanted, stored_slabs, windows
 from unified_ckpt.format import finiteness
 from unified_ckpt.format.manifest import MANIFEST, DerivedFile, Manifest, data_folder, rank_file
@@ -115,6 +115,8 @@ class _Commit:
         self._shared: SharedFiles | None = None
         # Whether this rank has told rank 0 of its file, and whether a manifest may be in place.
         self._has_reported = self._may_be_published = False
+        # Whether a rank on another disk may have begun to commit.
+        self._may_be_claimed = False
         # What stopped rank 0 while the others waited for its answer.
         self._error: Exception | None = None
 
@@ -123,14 +125,16 @@ class _Commit:
             # All ranks have stopped before any clears up, or its deletions would be raised in place of the cause.
             with self._comm.failing_together(), self._staged:
                 self._write_and_commit(entries)
-        except Exception:
+        except Exception as error:
             # Give the space back, unless a manifest may already point at these files.
             missed_the_end = self._has_reported and not self._comm.is_certain
             if not (self._may_be_published or missed_the_end):
                 with suppress(CheckpointError):
                     self._data.remove(rank_file(self._comm.rank))
                     if self._has_note:
-                        deletion.remove_data(self._folder, self._destination.save_id)
+                        # A dead rank's disk may hold a `committing` note. With ours gone, nothing would prove it dead.
+                        as_proof = self._may_be_claimed and isinstance(error, RankError)
+                        deletion.remove_data(self._folder, self._destination.save_id, keep_tombstone=as_proof)
             raise
 
     def _write_and_commit(self, entries: Entries) -> None:
@@ -150,7 +154,7 @@ class _Commit:
             self._files, orders = answer
             self._leave_to_first_rank(self._write_share(orders), self._with_shares)
         elif outcome == "separate disks":
-            self._files = answer
+            self._files, self._may_be_claimed = answer, True
             self._publish(comm, _is_disk_leader(comm.rank, data), [comm.rank] if self._has_note else [])
 
     def _choose_writers(self, machines: list[str]) -> bool:

@@ -79,7 +79,7 @@ def remove_committed(folder: Store, ids: Collection[str]) -> bool:
     return True
 
 
-def remove_data(folder: Store, save_id: str) -> None:
+def remove_data(folder: Store, save_id: str, keep_tombstone: bool = False) -> None:
     """Delete a data folder that is known to be dead, and then the folder above it if nothing else is there."""
     data = folder.child(data_folder(save_id))
     if data.is_link():
@@ -94,8 +94,15 @@ def remove_data(folder: Store, save_id: str) -> None:
             data.remove(note)
         data.tidy()
         _tidy_unless_in_use(folder)
-        data.remove(DEAD)
+        if not keep_tombstone:
+            data.remove(DEAD)
     remove_if_empty(folder, save_id)
+
+
+def leave_tombstone(data: Store) -> None:
+    """In a data folder that is known to be dead, if this disk has it."""
+    if not data.is_link() and (names := data.entries()) and DEAD not in names:
+        _mark_dead(data)
 
 
 def remove_if_empty(folder: Store, save_id: str) -> None:
