@@ -96,6 +96,7 @@ def kills(launcher, contender, count, after_kill):
 def measure(args, disk, memory, agent):
     contenders = ["stock", *["DLRover"] * args.dlrover, "ours", "ours with a peer copy"]
     launcher = Launcher({"disk": str(disk), "memory": str(memory), "millions": args.millions})
+    figures = {}
 
     def after_kill(life):
         if agent:
@@ -103,12 +104,17 @@ def measure(args, disk, memory, agent):
         if contender == "ours with a peer copy":
             shutil.rmtree(memory / f"node{life % RANKS}")
 
+    def keep(more):
+        figures.update(more)
+        if args.json:
+            args.json.write_text(json.dumps(figures))
+
     with launcher.job("taking_turns", contenders=contenders, rounds=args.rounds):
-        figures = launcher.posted("figures")
+        keep(launcher.posted("figures"))
     for contender in contenders if args.kills else ():
         for folder in (*memory.iterdir(), *disk.iterdir()):
             shutil.rmtree(folder)
-        figures |= kills(launcher, contender, args.kills, after_kill)
+        keep(kills(launcher, contender, args.kills, after_kill))
     return contenders, figures
 
 
@@ -159,8 +165,6 @@ def main():
             cleanup.callback(agent.close)
         contenders, figures = measure(args, disk, memory, agent)
     print(report(contenders, figures))
-    if args.json:
-        args.json.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

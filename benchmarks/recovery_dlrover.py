@@ -77,3 +77,5 @@ class DLRover:
 
     def load(self):
         assert self._checkpointer.load_checkpoint(self._folder)[0]
+        # Each rank would save rank 0's model, which it has just loaded, into memory that has no place for it.
+        self._checkpointer._ckpt_agent.state_dict = {}
