@@ -61,7 +61,7 @@ def cell(verdict):
 
 def table(title, subjects, results):
     """For each backend, the subjects that reshard and those that do not. Cases that did not pass are left out."""
-    lines = [[title, "Reshards", "Does not"], ["---"] * 3]
+    headings = {}
     for backend, heading in HEADINGS.items():
         resharding, others = [], []
         for case in (case for subject in subjects for case in subject.cases() if case.backend == backend):
@@ -70,7 +70,9 @@ def table(title, subjects, results):
                 refused = " (refused)" if verdict.other_ranks == "refused" else ""
                 (resharding if verdict.other_ranks == "reshards" else others).append(name + refused)
         if resharding or others:
-            lines.append([heading, "; ".join(resharding), "; ".join(others)])
+            headings.setdefault(("; ".join(resharding), "; ".join(others)), []).append(heading)
+    lines = [[title, "Reshards", "Does not"], ["---"] * 3]
+    lines += [[", ".join(alike), *cells] for cells, alike in headings.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
