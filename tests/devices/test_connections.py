@@ -203,8 +203,8 @@ def test_trainers_model_file_and_its_check_for_a_sigterm_make_no_connection(tmp_
 
     def work():
         record = fit(tmp_path, backend, trainer_class=Watched, max_steps=3, enable_jit_checkpoint=True)
-        # The all-gather is Trainer's own count of operations.
-        assert saves and all(used - {"allgather", "barrier"} == {"reduce"} for used in saves), saves
+        # The all-gather is Trainer's own count of operations, and the broadcast ends the ranks' wait for each other.
+        assert saves and all(used - {"allgather", "barrier"} == {"reduce", "broadcast"} for used in saves), saves
         assert {peer for _, peer in standin.connections()} == {"ring"}
         return record.states[3]
 
