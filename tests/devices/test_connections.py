@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -55,6 +56,11 @@ def leaving_no_trace():
     before = standin.connections(), torch.cuda.memory_allocated()
     with recorded() as calls:
         yield calls
+    # Gloo carries the stand-in's collectives, and its thread may hold the last one's tensor for a moment.
+    for _ in range(100):
+        if torch.cuda.memory_allocated() == before[1]:
+            break
+        time.sleep(0.01)
     assert (standin.connections(), torch.cuda.memory_allocated()) == before
 
 
