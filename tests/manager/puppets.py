@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import random
+import secrets
 import threading
 import time
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ from unified_ckpt.manager.retention import RetentionPolicy
 from unified_ckpt.options import Options
 from unified_ckpt.saving import claims
 from unified_ckpt.saving.save import Contents
-from unified_ckpt.storage import open_store
+from unified_ckpt.storage import RemoteStore, open_store
 
 
 @dataclass
@@ -35,9 +37,10 @@ class Machine:
 
 
 class Puppet:
-    def __init__(self, run, machine):
+    def __init__(self, run, machine, seed):
         self._pipe, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, str(run), machine))
+        arguments = theirs, str(run), machine, seed
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
         self.busy, self.result = False, None
@@ -67,10 +70,13 @@ class Puppet:
         self.busy, self.result = self._pipe.recv()
 
 
-def _serve(pipe, run, machine):
+def _serve(pipe, run, machine, seed):
     logging.getLogger("unified_ckpt").disabled = True
     now = time.time_ns
     time.time_ns = lambda: now() + int(machine.clock_ahead * 1e9)
+    # The ids of two jobs' saves can tie in their time, and then their random ends decide the history.
+    chance = random.Random(seed)
+    secrets.token_hex = lambda count: chance.randbytes(count).hex()
     claims._machine = lambda: machine.name
     _Strings(pipe, run, machine).attach(type(open_store(run)))
     model = torch.nn.Linear(1, 1, bias=False)
@@ -128,6 +134,11 @@ class _Strings:
         store_class.size, store_class.read = by_name("size"), by_name("read")
         store_class.remove = lambda store, name: self.change(store, name, lambda: stock["remove"](store, name))
         store_class.move = lambda store, name, to: self.change(store, name, lambda: stock["move"](store, name, to))
+        if store_class is RemoteStore:
+            remove_version = RemoteStore.remove_version
+            RemoteStore.remove_version = lambda store, name, version: self.change(
+                store, name, lambda: remove_version(store, name, version)
+            )
 
     def turn(self, stop=False):
         with self.lock:

@@ -118,7 +118,8 @@ class History:
         return machine
 
     def launch(self, machine, how):
-        job = Job(Puppet(self.place.run, machine), machine, undisturbed=not (machine.stale_for or self.jobs))
+        puppet = Puppet(self.place.run, machine, self.chance.random())
+        job = Job(puppet, machine, undisturbed=not (machine.stale_for or self.jobs))
         for other in self.jobs:
             other.undisturbed = False
         self.jobs.append(job)
@@ -217,9 +218,7 @@ class History:
 
     def put_back(self, job, saved):
         self.counts["crossed"] += 1
-        if isinstance(self.place, Bucket):  # it cannot delete on a condition, so the save is lost
-            del self.on_disk[saved.name]
-        while saved.name in self.on_disk and f"{saved.name}/{MANIFEST}" not in self.place.files():
+        while f"{saved.name}/{MANIFEST}" not in self.place.files():
             assert job.puppet.busy, "a manifest that was removed by mistake was not put back"
             job.puppet.advance(1)
 
@@ -247,7 +246,11 @@ class History:
         self.begin_save(job)
         while job.saving:
             self.advance(job, 1000)
-        assert not [file for file in self.place.files() if "/writing-" in file or file.endswith("/dead")]
+        left = {file for file in self.place.files() if "/writing-" in file or file.endswith("/dead")}
+        if isinstance(self.place, Bucket):
+            # An expiry that was killed before it removed the manifest leaves a whole save, which this run may keep.
+            left -= {f"{name}/unified-{saved.id}/dead" for name, saved in self.on_disk.items()}
+        assert not left
 
 
 @pytest.mark.parametrize("seed", [0, 1, 5])

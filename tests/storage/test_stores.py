@@ -112,6 +112,38 @@ def test_more_parts_than_one_request_can_compose(gs_url, monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["s3", "oss", "gs"])
+def test_an_unchanged_object_is_removed_by_its_version(kind, request):
+    store = open_store(request.getfixturevalue(f"{kind}_url"))
+    assert store.version("file") is None
+    store.write("file", b"old")
+    version = store.version("file")
+    assert store.remove_version("file", version) and store.entries() == {}
+    assert store.remove_version("file", version)
+
+
+@slow
+def test_an_object_that_was_replaced_is_not_removed(s3_url):
+    store = open_store(s3_url)
+    store.write("file", b"old")
+    version = store.version("file")
+    store.write("file", b"new")
+    assert not store.remove_version("file", version) and store.read("file", 9) == b"new"
+
+
+@slow
+@pytest.mark.parametrize("fault", ["answer", "unknown"], ids=["the answer is lost", "the server takes no condition"])
+def test_a_conditional_delete_gets_through(fault, s3_url, s3_server, monkeypatch):
+    faults = [fault]
+    with Proxy(s3_server.port, lambda line: faults.pop() if faults and line.startswith("DELETE") else None) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        store = open_store(s3_url)
+        store.write("file", b"old")
+        assert store.remove_version("file", store.version("file"))
+    assert not faults and not s3_server.objects(s3_url)
+
+
+@slow
 def test_a_listing_longer_than_a_page_is_whole(s3_url, s3_server):
     store, names = open_store(s3_url), [f"rank-{n:05d}" for n in range(1003)]
     with ThreadPoolExecutor(4) as pool:

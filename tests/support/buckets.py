@@ -21,7 +21,7 @@ import fsspec
 import pytest
 
 KEY, SECRET = "dummy-key", "dummy-secret-2f9c"
-_REFUSALS = {"busy": "503 Service Unavailable", "denied": "403 Forbidden"}
+_REFUSALS = {"busy": "503 Service Unavailable", "denied": "403 Forbidden", "unknown": "501 Not Implemented"}
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
@@ -145,7 +145,7 @@ def oss_url(s3_url, s3_server, monkeypatch):
 class Proxy(socketserver.ThreadingTCPServer):
     """Passes HTTP on to a loopback port. `rule(request_line)` gives None, or where to cut the connection:
     "request" (part way through its body), "answer" (before any of it) or "body" (part way through the answer's).
-    With "busy" or "denied", it answers 503 or 403 itself.
+    With "busy", "denied" or "unknown", it answers 503, 403 or 501 itself.
     """
 
     daemon_threads, request_queue_size = True, 64

@@ -54,7 +54,8 @@ class Leftover:
     folder: Folder
     save_id: str
     size: int = 0
-    has_tombstone: bool = False
+    # None if it has none. That of a deletion is empty, and `claims.declare_dead` leaves a note's content.
+    tombstone_size: int | None = None
     has_rank_files: bool = False
     # Whether its folder has a manifest that was written and not published.
     has_staged_manifest: bool = False
@@ -65,6 +66,10 @@ class Leftover:
         return self.folder.store.child(data_folder(self.save_id))
 
     @property
+    def has_tombstone(self) -> bool:
+        return self.tombstone_size is not None
+
+    @property
     def writing_notes(self) -> list[str]:
         return sorted(name for name in self.notes if name.startswith("writing"))
 
@@ -73,8 +78,9 @@ class Leftover:
         notes, committing = self.notes.values(), len(self.notes) > len(self.writing_notes)
         if self.save_id in registry.writing:
             return "running"
-        # In an object store, a tombstone may be one that `declare_dead` is about to take back.
-        entombed = self.has_tombstone and (isinstance(self.data, LocalStore) or not committing)
+        # In an object store, `declare_dead` takes its tombstone back if the save has begun to commit.
+        may_be_taken_back = bool(self.tombstone_size) and committing and not isinstance(self.data, LocalStore)
+        entombed = self.has_tombstone and not may_be_taken_back
         replaced = any(self.save_id in save.replaced for save in self.folder.saves)
         if entombed or replaced or self.save_id in registry.uncommitted:
             return "dead"
@@ -167,7 +173,7 @@ def _look_into(leftover: Leftover) -> tuple[str, str, Any]:
     except CheckpointError:
         return leftover.folder.name, leftover.save_id, None
     size = sum(size or 0 for size in entries.values())
-    seen = size, claims.DEAD in entries, any(map(RANK_FILE.fullmatch, entries)), staged, notes
+    seen = size, entries.get(claims.DEAD), any(map(RANK_FILE.fullmatch, entries)), staged, notes
     return leftover.folder.name, leftover.save_id, None if data.is_link() else seen
 
 
@@ -178,9 +184,12 @@ def _read_note(data: Store, name: str) -> _Note:
     return _Note(name, owner.liveness(), owner.notes, owner.mount == claims.mount_of(data))
 
 
-def _add(leftover: Leftover, size: int, tombstone: bool, rank_files: bool, staged: bool, notes: Iterable[Any]) -> None:
+def _add(
+    leftover: Leftover, size: int, tombstone_size: int | None, rank_files: bool, staged: bool, notes: Iterable[Any]
+) -> None:
     leftover.size += size
-    leftover.has_tombstone |= tombstone
+    if tombstone_size is not None:
+        leftover.tombstone_size = tombstone_size
     leftover.has_rank_files |= rank_files
     leftover.has_staged_manifest |= staged
     for note in map(_Note._make, notes):

@@ -22,7 +22,7 @@ from unified_ckpt.format.manifest import (
 )
 from unified_ckpt.format.reader import derived_fault
 from unified_ckpt.saving.claims import DEAD, NOTE
-from unified_ckpt.storage import LocalStore, Store
+from unified_ckpt.storage import RemoteStore, Store
 
 # In a save's data folder while it commits: the files with fixed names that a kill could leave in no manifest.
 _COPIES = "copies.json"
@@ -74,7 +74,7 @@ def remove_committed(folder: Store, ids: Collection[str]) -> bool:
         _remove_derived(folder, committed.derived)
         if not _uncommit(folder, committed.id):
             return False
-    for save_id in ids:
+    for save_id in sorted(ids):
         remove_data(folder, save_id)
     return True
 
@@ -118,14 +118,13 @@ def is_in_use(folder: Store) -> bool:
 
 def _uncommit(folder: Store, save_id: str) -> bool:
     """Remove the manifest, and leave a tombstone by which a later job can finish a deletion that was killed."""
+    if isinstance(folder, RemoteStore):
+        return _uncommit_in_bucket(folder, save_id)
     data, tombstone = folder.child(data_folder(save_id)), f"{data_folder(save_id)}/{DEAD}"
-    has_data = not data.is_link() and bool(data.entries())
-    if not (has_data and isinstance(folder, LocalStore)):
-        if has_data:
-            _mark_dead(data)
+    if data.is_link() or not data.entries():
         folder.remove(MANIFEST)
         return True
-    # In one step, or a mount that hides the manifest would take the data from under it. A bucket hides nothing.
+    # In one step, or a mount that hides the manifest would take the data from under it.
     if not folder.move(MANIFEST, tombstone):
         return False
     # Another job may have committed under this name just now.
@@ -133,6 +132,17 @@ def _uncommit(folder: Store, save_id: str) -> bool:
         if (moved := Summary.read(folder, tombstone)) and moved.id != save_id:
             return not folder.move(tombstone, MANIFEST)
     return True
+
+
+def _uncommit_in_bucket(folder: RemoteStore, save_id: str) -> bool:
+    """A bucket hides no manifest, so the tombstone can come first. After a kill in between, the save is still whole."""
+    # Asked before the manifest is read, so that it cannot be the version of one that another job commits afterwards.
+    version = folder.version(MANIFEST)
+    committed = Summary.read(folder)
+    if version is None or committed is None or committed.id != save_id:
+        return committed is None
+    leave_tombstone(folder.child(data_folder(save_id)))
+    return folder.remove_version(MANIFEST, version)
 
 
 def _tidy_unless_in_use(folder: Store) -> None:

@@ -6,11 +6,12 @@ import re
 from unified_ckpt.errors import OptionError
 from unified_ckpt.storage.base import SharedFile, Sink, Store, Unpublished, check_name
 from unified_ckpt.storage.local import LocalStore
-from unified_ckpt.storage.remote import open_remote
+from unified_ckpt.storage.remote import RemoteStore, open_remote
 
 __all__ = [
     "LocalStore",
     "Location",
+    "RemoteStore",
     "SharedFile",
     "Sink",
     "Store",

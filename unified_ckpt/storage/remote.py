@@ -123,6 +123,19 @@ class RemoteStore(Store):
         with self.explained("delete", name):
             self.service.delete(self.key(name))
 
+    def version(self, name: str) -> str | None:
+        with self.explained("read", name), suppress(FileNotFoundError):
+            return self.service.version(self.key(name))
+        return None
+
+    def remove_version(self, name: str, version: str) -> bool:
+        """Delete an object unless it has been replaced since `version` was asked. Returns whether it is gone."""
+        with self.explained("delete", name), suppress(FileNotFoundError):
+            if self.service.delete_version(self.key(name), version):
+                return True
+        # If only the answer was lost, the client's retry is refused as well.
+        return self.size(name) is None
+
     def tidy(self, only: str | None = None) -> None:
         for note in self.entries():
             if is_unpublished(note, only):

@@ -85,6 +85,14 @@ class Service(ABC):
         with suppress(FileNotFoundError):
             self.fs.rm_file(f"{self.bucket}/{key}")
 
+    @abstractmethod
+    def version(self, key: str) -> str:
+        """What the service tells this object by, from one that replaces it."""
+
+    @abstractmethod
+    def delete_version(self, key: str, version: str) -> bool:
+        """Delete an object unless another has replaced it. False if the service refuses for that reason."""
+
 
 def _library(module: str, scheme: str) -> Any:
     try:
@@ -166,6 +174,21 @@ class S3(Service):
         with suppress(FileNotFoundError):
             self._call("abort_multipart_upload", Key=key, UploadId=upload)
 
+    def version(self, key: str) -> str:
+        return self._call("head_object", Key=key)["ETag"]
+
+    def delete_version(self, key: str, version: str) -> bool:
+        try:
+            self._call("delete_object", Key=key, IfMatch=version)
+        except OSError as error:
+            if error_code(error) in ("PreconditionFailed", "ConditionalRequestConflict"):
+                return False
+            # Not every server that speaks S3 takes a condition, and retention must work on those too.
+            if error_code(error) not in ("NotImplemented", "501"):
+                raise
+            self.delete(key)
+        return True
+
 
 def error_code(error: Exception) -> str:
     """The service's own word for what went wrong. s3fs keeps it in the cause of an OSError."""
@@ -192,6 +215,10 @@ class Oss(S3):
         arguments["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
         checksums = dict.fromkeys(("request_checksum_calculation", "response_checksum_validation"), "when_required")
         return self._client("oss", arguments, {"s3": {"addressing_style": "virtual"}, **checksums})
+
+    def delete_version(self, key: str, version: str) -> bool:
+        self.delete(key)  # its deletes take no condition
+        return True
 
 
 class CloudStorage(Service):
@@ -262,6 +289,19 @@ class CloudStorage(Service):
         with ThreadPoolExecutor(IN_FLIGHT, "unified_ckpt-delete") as pool:
             for _ in pool.map(self.delete, [part for part, _ in self.list(self.begin(key, note))]):
                 pass
+
+    def version(self, key: str) -> str:
+        return self.fs.call("GET", "b/{}/o/{}", self.bucket, key, json_out=True)["generation"]
+
+    def delete_version(self, key: str, version: str) -> bool:
+        try:
+            self.fs.call("DELETE", "b/{}/o/{}", self.bucket, key, ifGenerationMatch=version)
+        except Exception as error:
+            # Newer releases of gcsfs raise FileExistsError for this status.
+            if isinstance(error, FileExistsError) or getattr(error, "code", None) == HTTPStatus.PRECONDITION_FAILED:
+                return False
+            raise
+        return True
 
 
 SERVICES: dict[str, type[Service]] = {"s3": S3, "s3a": S3, "oss": Oss, "gs": CloudStorage, "gcs": CloudStorage}
