@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import unified_ckpt
-from tests.manager.launches import in_child, killed_before, launch
+from tests.manager.launches import hidden, in_child, killed_before, launch
 from tests.support.faults import MANIFEST, files_under, names_in, on_nodes
 from unified_ckpt import StorageError
 from unified_ckpt.comm import RankGroup
@@ -111,6 +111,20 @@ def test_without_proof_the_files_stay_until_the_user_cleans(tmp_path):
 
     assert in_child(clean) == ([("step-1", "finished"), ("step-3", "committing")], [])
     assert names_in(tmp_path) == ["step-5"]
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_a_blind_run_replaces_a_save_that_was_killed_in_its_commit_only_if_it_is_unpublished(tmp_path, published):
+    moment = ("unlink", "committing-0.json") if published else COMMITTING
+    assert launch(tmp_path, saves=[1], during=[on_machine("gone"), killed_before(*moment)]) is None
+    before = files_under(tmp_path)
+    blind = hidden(MANIFEST, by_name=True) if published else contextlib.nullcontext()
+    error = launch(tmp_path, resume="", saves=[1], during=[blind])[0]
+    if published:
+        assert "did not find when it started afresh" in str(error) and files_under(tmp_path) == before
+    else:
+        assert error is None
+    assert launch(tmp_path, resume="step-1")[0] == 1
 
 
 def test_a_file_that_another_program_is_writing_stays(tmp_path):

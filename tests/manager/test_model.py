@@ -202,6 +202,9 @@ class History:
                 job.saving.replaced = [saved, *saved.replaced]
                 self.counts["replaced"] += 1
         for name, save_id in ids.items():
+            # A job that could have seen a save may still have missed it, and then puts its manifest back.
+            if name not in self.on_disk and (returned := [saved for saved in self.committed if saved.id == save_id]):
+                self.on_disk[name] = returned[0]
             if name not in self.on_disk or self.on_disk[name].id != save_id:
                 assert name == job.saving.name
                 job.saving.id, job.saving.seen = save_id, job.seen | set(job.line)

@@ -96,6 +96,13 @@ class Leftover:
         unpublished = self.has_staged_manifest or self.folder.saves or not isinstance(self.data, LocalStore)
         return "dead" if ended and unpublished else "committing"
 
+    @property
+    def looks_published(self) -> bool:
+        """On a disk, a save stages its manifest before it claims the commit. If that file is gone, it was renamed."""
+        if self.state == "committing":
+            return isinstance(self.data, LocalStore) and not self.has_staged_manifest
+        return self.state == "finished"
+
 
 def find(survey: Survey, own: str | None, only_own: bool = False) -> list[Leftover]:
     """All ranks call. What some node cannot list is left out, and so is what is behind a link, unless that is `own`."""

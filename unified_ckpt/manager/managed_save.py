@@ -177,7 +177,8 @@ class ManagedSave:
         finished = [leftover.save_id for leftover in left if leftover.state == "finished"]
         save.replaced = sorted({*finished, *(other.id for other in before.saves)})
         unseen = [other for other in before.saves if not save.knows(other) and not save.is_related(other)]
-        if registry.has_started_afresh(self._folder) and (unseen or (finished and not before.has_manifest)):
+        hidden = not before.has_manifest and any(leftover.looks_published for leftover in left)
+        if registry.has_started_afresh(self._folder) and (unseen or hidden):
             path = self._folder.location
             raise StorageError(
                 f"{path} holds a save that this run did not find when it started afresh. Another job has made it, "
