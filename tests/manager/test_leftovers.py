@@ -178,3 +178,25 @@ def test_a_kill_between_the_deletions_on_two_disks_leaves_proof_on_the_second(tm
     save_on_two_disks(tmp_path, "killed", lambda: die_once_rank_1_has_claimed(0), may_die=0.2)
     assert save_on_two_disks(tmp_path, "next", die_before_deleting, may_die=0.2) == ["b/run/killed"]
     assert save_on_two_disks(tmp_path, "next") == ["a/run/next", "b/run/next"]
+
+
+@pytest.mark.slow
+def test_a_kill_during_the_expiry_of_a_save_that_only_one_disk_published_leaves_proof_on_the_other(tmp_path):
+    def die_before_publishing():
+        def once_rank_0_has(*_):
+            while not Path("../a/run/half", MANIFEST).exists():
+                time.sleep(0.01)
+            os._exit(1)
+
+        if dist.get_rank() == 1:
+            stock = os.replace
+            os.replace = lambda old, new: once_rank_0_has() if new.endswith(MANIFEST) else stock(old, new)
+
+    def die_before_expiring():
+        if dist.get_rank() == 1:
+            deletion.remove_committed = lambda *_: os._exit(1)
+
+    save_on_two_disks(tmp_path, "half", die_before_publishing, may_die=0.2)
+    assert "b/run/half" in (left := save_on_two_disks(tmp_path, "next", die_before_expiring, may_die=0.2))
+    assert "a/run/half" not in left
+    assert save_on_two_disks(tmp_path, "last") == ["a/run/last", "b/run/last"]

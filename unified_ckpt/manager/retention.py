@@ -44,6 +44,12 @@ def apply(survey: Survey, policy: RetentionPolicy, newest: Save, left: list[Left
             with deletion.best_effort():
                 _remove(folder, [leftover.save_id for leftover in going if leftover.folder is folder], policy)
 
+    if expired and survey.comm.size > 1:
+        # A disk that missed the commit has no manifest to make a tombstone of, and the others will soon have none.
+        for folder in expired if survey.looks else ():
+            with deletion.best_effort():
+                deletion.leave_tombstones_beside_notes(folder.store, [save.id for save in folder.saves])
+        survey.comm.barrier()
     if expired:
         survey.on_each_disk(delete)
     if paths := [folder.store.location for folder in unknown if registry.first_time(folder.store.location)]:

@@ -105,6 +105,14 @@ def leave_tombstone(data: Store) -> None:
         _mark_dead(data)
 
 
+def leave_tombstones_beside_notes(folder: Store, ids: Iterable[str]) -> None:
+    """For expired saves, where this disk has their notes and no manifest of theirs."""
+    for save_id in ids:
+        data = folder.child(data_folder(save_id))
+        if _has_notes(data) and not ((committed := Summary.read(folder)) and committed.id == save_id):
+            leave_tombstone(data)
+
+
 def remove_if_empty(folder: Store, save_id: str) -> None:
     """Drop a data folder that holds no finished file. This needs no proof: a folder with files refuses to go."""
     folder.child(data_folder(save_id)).tidy()
