@@ -6,7 +6,6 @@ It starts eleven interpreters with DeepSpeed, so it runs only by name: python -m
 import json
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ import pytest
 from tests.support.faults import MANIFEST
 from tests.support.launchers import BIN, ROOT, environment, launcher, run
 from tests.support.manual import blocks
+from tests.support.ports import free_port
 
 JOB = [ROOT / "tests/scripts/elastic_job.py", "--local_dir=fast", "--max_steps=9"]
 # They only make the agents notice sooner.
@@ -37,8 +37,7 @@ class Cluster(ExitStack):
         super().__init__()
         self.folder, self.journal, self.agents = folder, folder / "journal", {}
         self.journal.touch()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def start_store(self):
         command = manual_command("TCPStore").replace("29400", str(self.port)).replace("localhost", "127.0.0.1")

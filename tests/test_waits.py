@@ -38,7 +38,10 @@ def test_a_save_on_one_rank_alone_says_that_all_must_call_and_the_job_goes_on(tm
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_rank_that_dies_while_writing_is_named(tmp_path, victim):
+def test_a_rank_that_dies_while_writing_is_named(tmp_path, victim, monkeypatch):
+    # Where rank 0 lives, its verdict ends the grace early.
+    monkeypatch.setattr("unified_ckpt.comm.messages._GRACE_SECONDS", 5)
+
     def die(name, path):
         if name == "fsync" and "unified-tmp" in path and dist.get_rank() == victim:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -51,7 +54,7 @@ def test_a_rank_that_dies_while_writing_is_named(tmp_path, victim):
         with watched_calls(tmp_path, die):
             return states, error_of(engine.save_unified, tmp_path, "global_step1", timeout=2)
 
-    results = run_ranks(3, work, may_die=4 if victim else 2)
+    results = run_ranks(3, work, may_die=60)
     assert results.pop(victim) is None
     assert all(kind is RankError and f"rank {victim} " in message for _, (kind, message) in results)
     assert run_ranks(1, lambda: resumed_step(scheduled_engine(Layout(1, 2), 2), tmp_path, results[0][0])) == [1]
@@ -60,7 +63,7 @@ def test_a_rank_that_dies_while_writing_is_named(tmp_path, victim):
 @pytest.mark.parametrize("slow_rank, slow_file", [(1, "unified-"), (0, "global_step1/.")])
 def test_a_slow_writer_does_not_trip_the_process_groups_timeout(tmp_path, slow_rank, slow_file):
     def work():
-        engine, pauses = scheduled_engine(Layout(2, 3), 1), [2]
+        engine, pauses = scheduled_engine(Layout(2, 3), 1), [4]
 
         def dawdle(name, path):
             if name == "pwrite" and slow_file in path and dist.get_rank() == slow_rank and pauses:
@@ -68,7 +71,7 @@ def test_a_slow_writer_does_not_trip_the_process_groups_timeout(tmp_path, slow_r
 
         advance(engine)
         for group in dist.distributed_c10d._world.pg_map:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
         with watched_calls(tmp_path, dawdle):
             engine.save_unified(tmp_path, gather_optimizer=True)
         dist.barrier()

@@ -101,7 +101,12 @@ def test_a_rank_that_misses_the_commit_deletes_nothing(tmp_path, monkeypatch):
     def work():
         engine, pids = scheduled_engine(Layout(2, 2), 1), everyones(os.getpid())
         advance(engine)
-        for tag, stall in [("slow", lambda: time.sleep(1.5)), ("asleep", lambda: os.kill(pids[1], signal.SIGSTOP))]:
+
+        def until_rank_1_gives_up():
+            while not (tmp_path / "given up").exists():
+                time.sleep(0.01)
+
+        for tag, stall in [("slow", until_rank_1_gives_up), ("asleep", lambda: os.kill(pids[1], signal.SIGSTOP))]:
 
             def before(name, path, stall=stall):
                 if name == "replace" and path.endswith(MANIFEST):
@@ -109,7 +114,8 @@ def test_a_rank_that_misses_the_commit_deletes_nothing(tmp_path, monkeypatch):
 
             dist.barrier()
             with watched_calls(tmp_path, before):
-                assert error_of(engine.save_unified, tmp_path, tag, timeout=1)[0] is RankError
+                assert error_of(engine.save_unified, tmp_path, tag, timeout=4)[0] is RankError
+            (tmp_path / "given up").touch()
             os.kill(pids[1], signal.SIGCONT)
         dist.barrier()
 

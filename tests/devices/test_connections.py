@@ -3,7 +3,6 @@
 import errno
 import gc
 import os
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -20,7 +19,7 @@ import unified_ckpt
 from tests.support import standin
 from tests.support.engines import Layout, adamw, make_engine, train
 from tests.support.faults import on_nodes
-from tests.support.gpus import device, needs_standin
+from tests.support.gpus import device, memory_at_rest, needs_standin
 from tests.support.oracle import assert_same_state, engine_state, torch_state
 from tests.support.ranks import error_of, run_ranks
 from tests.support.split_jobs import Grid, Hand, Job
@@ -53,15 +52,10 @@ def recorded():
 @contextmanager
 def leaving_no_trace():
     gc.collect()
-    before = standin.connections(), torch.cuda.memory_allocated()
+    connections, memory = standin.connections(), memory_at_rest()
     with recorded() as calls:
         yield calls
-    # Gloo carries the stand-in's collectives, and its thread may hold the last one's tensor for a moment.
-    for _ in range(100):
-        if torch.cuda.memory_allocated() == before[1]:
-            break
-        time.sleep(0.01)
-    assert (standin.connections(), torch.cuda.memory_allocated()) == before
+    assert (standin.connections(), memory_at_rest(memory)) == (connections, memory)
 
 
 def names(calls):

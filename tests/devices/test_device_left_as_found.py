@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import unified_ckpt
 from tests.support import standin
 from tests.support.engines import OFFLOAD, Layout, make_engine, train
-from tests.support.gpus import device, needs_gpus, needs_standin
+from tests.support.gpus import device, memory_at_rest, needs_gpus, needs_standin
 from tests.support.plain import train_plain, wrapped
 from tests.support.ranks import run_ranks
 
@@ -18,9 +18,9 @@ pytestmark = needs_gpus
 WAYS_TO_SAVE = [{}, {"async_save": True}, {"gather_optimizer": True}, {"optimizer_precision": "int8"}]
 
 
-def device_state():
+def device_state(before=None):
     state = {
-        "bytes": torch.cuda.memory_allocated(),
+        "bytes": memory_at_rest(before and before["bytes"]),
         "device": torch.cuda.current_device(),
         "stream": torch.cuda.current_stream().stream_id,
         "device's generator": torch.cuda.get_rng_state().tolist(),
@@ -39,9 +39,9 @@ def assert_no_trace(folder, save, gather):
         before = device_state()
         for options in WAYS_TO_SAVE:
             saved = save(folder, **options).wait()
-            assert device_state() == before, (options, saved)
+            assert device_state(before) == before, (options, saved)
         gather(folder / "optimizer.pt")
-        assert device_state() == before
+        assert device_state(before) == before
 
 
 @pytest.mark.parametrize("layout", [Layout(2, 2, "bf16"), Layout(2, 3, "bf16"), Layout(2, 2, "bf16", OFFLOAD)], ids=str)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -21,6 +20,7 @@ from tests.frameworks import inputs
 from tests.support import standin
 from tests.support.launchers import ROOT
 from tests.support.oracle import assert_same_state
+from tests.support.ports import free_port
 from unified_ckpt.format.manifest import MANIFEST
 
 HERE = Path(__file__).parent
@@ -127,11 +127,6 @@ def kill_tree(process):
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(signal.SIGKILL)
         process.wait()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def torchrun(ranks):

@@ -7,8 +7,9 @@ import pytest
 import unified_ckpt
 from tests.frameworks import inputs
 from tests.frameworks.environments import programs_of
-from tests.frameworks.jobs import STEPS, STOP, Workplace, files_in, flags, free_port, logits_of, not_in_ci
+from tests.frameworks.jobs import STEPS, STOP, Workplace, files_in, flags, logits_of, not_in_ci
 from tests.support.oracle import assert_same_state
+from tests.support.ports import free_port
 
 pytestmark = [pytest.mark.slow, not_in_ci]
 JOB = {

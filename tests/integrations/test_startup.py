@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import venv
@@ -12,6 +11,7 @@ import pytest
 
 import unified_ckpt
 from tests.support.launchers import ROOT, environment
+from tests.support.ports import free_port
 from unified_ckpt.options import from_deepspeed_config
 
 MODULES = "import sys; print(*sorted({name.partition('.')[0] for name in sys.modules} - sys.stdlib_module_names))"
@@ -83,8 +83,7 @@ def test_a_misspelt_value_is_refused_with_the_nearest_valid_one(monkeypatch, val
 
 
 def start_ranks(python, values, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(len(values))}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(values))}
     return [
         start(python, TRAINING, value, folder, RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1", **job)
         for rank, value in enumerate(values)

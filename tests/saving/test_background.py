@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -38,12 +40,35 @@ def with_batch_norm():
 
 
 def slow_down(seconds=0.3):
-    """Hold back the copying thread and the writer, so that training gets ahead of both."""
-    copy, create = snapshot.Snapshot._copy_later, LocalStore.create
-    snapshot.Snapshot._copy_later = lambda self: (time.sleep(seconds), copy(self))
-    LocalStore.create = lambda self, name, size: (time.sleep(2 * seconds * ("rank" in name)), create(self, name, size))[
-        1
-    ]
+    """Hold back the copying thread and the writer, so that training gets ahead of both.
+
+    Returns an event. While that is cleared, neither gets any further.
+    """
+    copy, create, may_go = snapshot.Snapshot._copy_later, LocalStore.create, threading.Event()
+
+    def slow_copy(self):
+        may_go.wait(60)
+        time.sleep(seconds)
+        copy(self)
+
+    def slow_create(self, name, size):
+        if "rank" in name:
+            may_go.wait(60)
+            time.sleep(2 * seconds)
+        return create(self, name, size)
+
+    snapshot.Snapshot._copy_later, LocalStore.create = slow_copy, slow_create
+    may_go.set()
+    return may_go
+
+
+@contextmanager
+def held_back():
+    """A background save that begins in the block gets nowhere until its end, and is slow after that."""
+    may_go = slow_down()
+    may_go.clear()
+    yield
+    may_go.set()
 
 
 def assert_same_checkpoint(first, second):
@@ -57,9 +82,9 @@ def assert_same_checkpoint(first, second):
 def race(folder, save, go_on, lazy):
     """Save blocking and in the background from one step, and train on under the second."""
     save(folder / "blocking")
-    slow_down()
-    saved = save(folder / "background", async_save=True)
-    assert not list(folder.glob("background/**/unified_manifest.json"))
+    with held_back():
+        saved = save(folder / "background", async_save=True)
+        assert not list(folder.glob("background/**/unified_manifest.json"))
     go_on()
     assert saved.wait() is saved
     assert lazy == bool(lazily)
@@ -229,10 +254,10 @@ def test_state_that_is_edited_before_it_is_copied_fails_the_save(tmp_path):
     def work():
         model, optimizer = wrapped("ddp", seed=1)
         train_plain(model, optimizer, [0])
-        slow_down()
-        saved = unified_ckpt.save(tmp_path, model, optimizer, async_save=True)
-        for state in optimizer.state.values():
-            state["exp_avg"].zero_()
+        with held_back():
+            saved = unified_ckpt.save(tmp_path, model, optimizer, async_save=True)
+            for state in optimizer.state.values():
+                state["exp_avg"].zero_()
         return error_of(saved.wait)
 
     for kind, message in run_ranks(2, work):
@@ -266,9 +291,9 @@ def test_accelerates_background_save_equals_a_blocking_one(tmp_path):
     def work(name, options):
         job = test_accelerate.prepared("ddp", 1, unified_checkpoint=options)
         test_accelerate.train(*job, range(2))
-        slow_down()
-        job[0].save_state(tmp_path / name)
-        assert (tmp_path / name / "unified_manifest.json").exists() != options["async_save"]
+        with held_back() if options["async_save"] else nullcontext():
+            job[0].save_state(tmp_path / name)
+            assert (tmp_path / name / "unified_manifest.json").exists() != options["async_save"]
         test_accelerate.train(*job, range(2, 4))
         job[0].load_state(tmp_path / name)
 

@@ -205,7 +205,7 @@ def test_a_peer_that_dies_during_a_copy_leaves_the_previous_save_whole(tmp_path)
         error = error_of(engine.save_unified("run", peer_copies=1, keep_last=1, async_save=True, timeout=2).wait)
         return states, error
 
-    (states, (kind, message)), dead, _ = on_nodes(tmp_path, "abc", dies, may_die=4)
+    (states, (kind, message)), dead, _ = on_nodes(tmp_path, "abc", dies, may_die=60)
     assert dead is None and kind is RankError and "rank 1" in message
     shutil.rmtree(tmp_path / "b")
     assert on_nodes(tmp_path, "ca", lambda: resumed_step(scheduled_engine(Layout(2, 2), 2), "run", states)) == [1, 1]

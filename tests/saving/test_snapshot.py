@@ -80,7 +80,19 @@ def test_ctrl_c_at_any_line_leaves_no_thread_waiting_and_no_wrong_bytes():
             outcomes.add(type(writer.outcome))
         return outcomes
 
-    assert run_ranks(1, work)[0] >= {type(None), JobStateError}
+    # Whether an interrupt finds the copying done is up to the scheduler. The next test makes sure that it is not.
+    assert type(None) in run_ranks(1, work)[0]
+
+
+def test_ctrl_c_before_the_copying_is_done_fails_the_writer():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    taken = Snapshot(tensors(1, 2, 3, 4), tensors(5), 2 * SIZE, pool.StagingPool())
+    with pytest.raises(KeyboardInterrupt):
+        taken.take(interrupted)
+    (writer := Writer(taken)).run()
+    assert type(writer.outcome) is JobStateError
 
 
 def test_a_writer_that_cannot_start_ends_the_copying():

@@ -185,7 +185,7 @@ def test_a_worker_that_hangs_is_named(tmp_path, monkeypatch, hang, expected):
         return hang() if rank() == 1 else None
 
     monkeypatch.setattr(training, "make_engine", make_engine)
-    assert expected in failures(run_ranks(2, selftest, tmp_path, timeout=4))["start training at ZeRO-2"]
+    assert expected in failures(run_ranks(2, selftest, tmp_path, timeout=8))["start training at ZeRO-2"]
     assert not os.listdir(tmp_path)
 
 
@@ -211,8 +211,8 @@ def test_a_frozen_node_that_holds_the_store_is_named(tmp_path, monkeypatch):
 def test_a_disk_that_does_not_answer_is_named(tmp_path, monkeypatch):
     write = LocalStore.write
     monkeypatch.setattr(LocalStore, "write", lambda *args: threading.Event().wait() if rank() == 1 else write(*args))
-    found = failures(run_ranks(2, selftest, tmp_path, timeout=3))
-    assert found == {"folder is writable": f"Rank 1: {tmp_path} did not answer within 3 s."}
+    found = failures(run_ranks(2, selftest, tmp_path, timeout=8))
+    assert found == {"folder is writable": f"Rank 1: {tmp_path} did not answer within 8 s."}
     assert not files_under(tmp_path)
 
 

@@ -11,7 +11,8 @@ import botocore.retryhandler
 import fsspec
 import pytest
 
-from tests.support.buckets import Proxy, free_ports
+from tests.support.buckets import Proxy
+from tests.support.ports import free_port
 from tests.support.ranks import error_of, run_ranks
 from unified_ckpt import CorruptCheckpointError, OptionError, StorageError
 from unified_ckpt.storage import open_store, remote
@@ -272,7 +273,7 @@ def test_a_missing_bucket_is_named(gs_url, s3_url):
 
 @slow
 def test_an_endpoint_that_is_down_is_named(s3_url, monkeypatch):
-    with Proxy(free_ports(1)[0], lambda line: None) as proxy:
+    with Proxy(free_port(), lambda line: None) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         kind, message = error_of(open_store(s3_url).entries)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import botocore.config
@@ -20,14 +20,11 @@ import botocore.session
 import fsspec
 import pytest
 
+from tests.support.ports import free_port
+
 KEY, SECRET = "dummy-key", "dummy-secret-2f9c"
 _REFUSALS = {"busy": "503 Service Unavailable", "denied": "403 Forbidden", "unknown": "501 Not Implemented"}
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Server:
@@ -69,7 +66,7 @@ class Server:
 def seaweedfs():
     weed = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin{os.pathsep}{os.environ['PATH']}")
     assert weed, f"Install the S3 server: micromamba create -p {sys.prefix}/seaweedfs -c conda-forge seaweedfs"
-    ports = dict(zip(_PORTS, free_ports(len(_PORTS))))
+    ports = {flag: free_port() for flag in _PORTS}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         credentials = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
@@ -125,7 +122,7 @@ def s3_url(s3_server, monkeypatch, tmp_path):
 def gs_url(monkeypatch):
     from gcp_storage_emulator.server import create_server
 
-    port = free_ports(1)[0]
+    port = free_port()
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("GCSFS_NO_TELEMETRY", "true")
     monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})

@@ -1,6 +1,7 @@
 """With TEST_ON_GPUS=1, forked ranks train on GPUs over NCCL. Ranks share a GPU where there are too few."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -16,6 +17,20 @@ _device = torch.device("cpu")
 def device():
     """Where this rank trains."""
     return _device
+
+
+def memory_at_rest(expected=None):
+    """The bytes in use on the device. Gloo carries the stand-in's collectives, and lets go of their tensors late.
+
+    Without `expected`, this waits until the count has stopped changing. With it, until the count has fallen that far.
+    """
+    counts = [torch.cuda.memory_allocated()]
+    while len(counts) < 1000:
+        if counts[-10:] == [counts[-1]] * 10 if expected is None else counts[-1] <= expected:
+            break
+        time.sleep(0.01)
+        counts.append(torch.cuda.memory_allocated())
+    return counts[-1]
 
 
 def claim(rank, world):

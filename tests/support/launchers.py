@@ -1,10 +1,11 @@
 """Whole programs under the real launchers, whose stores listen on loopback alone."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -14,9 +15,7 @@ SITE = Path(__file__).with_name("site")
 
 def launcher(name, ranks, module=False):
     """The start of a command line for "torchrun", "deepspeed" or "accelerate"."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     where = ["--master_addr=127.0.0.1", f"--master_port={port}"]
     accelerate = [f"--num_processes={ranks}", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     words = {

@@ -77,16 +77,18 @@ def run_ranks(world, work, *args, seconds=400, group_timeout=200, may_die=False,
         for rank in ranks:
             rank.start()
         listener.close()
+        results = [Path(folder, f"{n}.result") for n in range(world)]
         deadline = time.monotonic() + seconds
         while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
             if any(rank.exitcode for rank in ranks):
                 deadline = min(deadline, time.monotonic() + (may_die if may_die else 1))
+                if all(rank.exitcode is not None or results[n].exists() for n, rank in enumerate(ranks)):
+                    break
             time.sleep(0.01)
         for rank in ranks:
             rank.kill()
             rank.join()
         failures = "".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
-        results = [Path(folder, f"{n}.result") for n in range(world)]
         if skipped := re.search(r"^(?:\w+\.)*Skipped: (.*)", failures, re.MULTILINE):
             pytest.skip(skipped[1])
         if not may_die:
