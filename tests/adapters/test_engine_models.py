@@ -82,6 +82,53 @@ def test_what_differs_by_rank_returns_to_its_rank_or_comes_from_the_first(tmp_pa
     assert len({draw for *_, draws in moved for draw in draws}) == 6
 
 
+class Graph(nn.Module):
+    """Its edges, and their number, depend on the seed."""
+
+    def __init__(self, layout=torch.sparse_coo, nodes=53):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(nodes, 5), nn.Linear(5, 53)
+        self.register_buffer("edges", (torch.randn(nodes, nodes) - 1).relu().to_sparse(layout=layout))
+
+    def forward(self, input_ids, labels):
+        x = self.edges.to_dense()[input_ids] @ self.embed(torch.arange(53))
+        return {"loss": nn.functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())}
+
+
+def test_a_sparse_buffer_returns_on_another_rank_count(tmp_path):
+    def saving():
+        engine = make_engine(Layout(2, 2), Graph, seed=1)
+        train(engine, range(3))
+        engine.save_unified(tmp_path)
+        return engine.module.edges.to_dense(), train(engine, range(3, 6))
+
+    def resuming():
+        engine = make_engine(Layout(3, 3), Graph, seed=2)
+        engine.load_unified(tmp_path)
+        return engine.module.edges.to_dense(), train(engine, range(3, 6))
+
+    edges, losses = run_ranks(2, saving)[0]
+    for restored, resumed in run_ranks(3, resuming):
+        assert torch.equal(restored, edges) and resumed == pytest.approx(losses, abs=1e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_buffer_is_filled_in_place_or_refused_by_name(tmp_path, layout):
+    saved, model = Graph(layout), Graph(layout)
+    edges = model.edges
+    unified_ckpt.save(tmp_path / "graph", saved)
+    unified_ckpt.load(tmp_path / "graph", model)
+    assert model.edges is edges and torch.equal(edges.to_dense(), saved.edges.to_dense())
+
+    model.edges = Graph(layout, nodes=9).edges
+    with pytest.raises(unified_ckpt.MismatchError, match=r"edges: saved \(53, 53\).*model has \(9, 9\)"):
+        unified_ckpt.load(tmp_path / "graph", model)
+    del saved.edges
+    unified_ckpt.save(tmp_path / "none", saved)
+    with pytest.raises(unified_ckpt.MismatchError, match="edges: this sparse buffer is not in the checkpoint"):
+        unified_ckpt.load(tmp_path / "none", model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("only", [{"load_module_only": True}, {"load_optimizer_states": False}])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 
 import unified_ckpt
@@ -62,6 +63,7 @@ def test_a_save_leaves_the_state_of_a_schedules_function_alone(tmp_path):
         accelerator, model = Accelerator(cpu=True, unified_checkpoint=switch), new_model()
         optimizer = torch.optim.AdamW(model.parameters())
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, LambdaLR(optimizer, make_function()))
+        assert isinstance(model, DistributedDataParallel)
         seen = []
         for _ in range(6):
             step(accelerator, model, optimizer)

@@ -129,11 +129,11 @@ class Job(ABC):
 
     @cached_property
     def named(self) -> list[tuple[str, torch.Tensor]]:
-        """Parameters and persistent buffers, under every name that they have."""
+        """Parameters and persistent dense buffers, under every name that they have."""
         found: list[tuple[str, torch.Tensor]] = list(self.module.named_parameters(remove_duplicate=False))
         for prefix, module in self.module.named_modules(remove_duplicate=False):
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                if name not in module._non_persistent_buffers_set:
+                if name not in module._non_persistent_buffers_set and not modules.is_sparse(buffer):
                     found.append((f"{prefix}.{name}" if prefix else name, buffer))
         return [(self.whole_name(plain_name(name)), tensor) for name, tensor in found]
 

@@ -3,6 +3,8 @@
 torch gives a module three ways: `get_extra_state`, overriding the methods behind `state_dict` and `load_state_dict`,
 and hooks on those two. Parameters and buffers are always read and filled in place. A module that uses one of the last
 two ways is then also asked for its state dict, and given it back.
+
+A sparse buffer, such as a graph's edges, has no boxes to cut. It is kept whole, as small state.
 """
 
 from __future__ import annotations
@@ -38,14 +40,26 @@ class ModuleStates:
         for name, module in self._outermost(self._model, "", _SAVING + _LOADING):
             if added := _added_entries(module):
                 states[sections.OWNED_MODULE + name] = added
-        return states
+        return states | {sections.OWNED_SPARSE + name: buffer for name, buffer in self._sparse_buffers()}
 
     def misfits(self, states: Mapping[str, Any]) -> list[str]:
         lacking = [name for name, _ in self._with_extra_state() if sections.EXTRA + name not in states]
-        return [f"{name or 'the model'}: its extra state is not in the checkpoint" for name in lacking]
+        found = [f"{name or 'the model'}: its extra state is not in the checkpoint" for name in lacking]
+        for name, buffer in self._sparse_buffers():
+            saved = states.get(sections.OWNED_SPARSE + name)
+            if saved is None:
+                found.append(f"{name}: this sparse buffer is not in the checkpoint")
+            elif _form(saved) != _form(buffer):
+                found.append(f"{name}: saved {_form(saved)}, model has {_form(buffer)}")
+        return found
 
     def restore(self, states: Mapping[str, Any]) -> None:
         """Call it once the parameters and buffers are loaded."""
+        for name, buffer in self._sparse_buffers():
+            saved = states.get(sections.OWNED_SPARSE + name)
+            if saved is not None and _form(saved) == _form(buffer):
+                saved = saved.to(buffer.device)
+                buffer.resize_as_sparse_(saved).copy_(saved)
         for name, module in self._with_extra_state():
             if sections.EXTRA + name in states:
                 module.set_extra_state(states[sections.EXTRA + name])
@@ -62,6 +76,11 @@ class ModuleStates:
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
                 yield self._rename(path), module
 
+    def _sparse_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for path, buffer in self._model.named_buffers():
+            if is_sparse(buffer) and _is_persistent(self._model, path):
+                yield self._rename(path), buffer
+
     def _outermost(
         self, module: torch.nn.Module, path: str, members: tuple[str, ...]
     ) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -71,6 +90,15 @@ class ModuleStates:
             return
         for name, child in module.named_children():
             yield from self._outermost(child, f"{path}.{name}".lstrip("."), members)
+
+
+def is_sparse(tensor: torch.Tensor) -> bool:
+    return tensor.layout not in (torch.strided, torch.jagged)
+
+
+def _form(sparse: torch.Tensor) -> str:
+    """What a load cannot change. It can change the number of entries."""
+    return f"{tuple(sparse.shape)} in {sparse.layout}"
 
 
 def would_resize(module: torch.nn.Module, shapes: Mapping[str, Shape]) -> bool:

@@ -31,10 +31,16 @@ OWNED_PACKED = OWNED + "optimizer/packed"  # only says that the optimizer's sect
 OWNED_SCHEDULER = OWNED + "scheduler"  # only says that the scheduler's section stands for live objects
 OWNED_SCALER = OWNED + "scaler"  # the state dict of a scaler that has its own
 OWNED_MODULE = OWNED + "module/"  # a prefix: what a module adds to its state dict
+OWNED_SPARSE = OWNED + "sparse/"  # a prefix: one section for each sparse buffer
 
 # Fields of DeepSpeed's dynamic loss scaler: what changes in a run, and what comes from the config.
 SCALER_PROGRESS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 SCALER_SETTINGS = ("scale_factor", "scale_window", "min_scale", "delayed_shift", "consecutive_hysteresis")
+
+
+def names_under(prefix: str, states: Mapping[str, Any]) -> list[str]:
+    """The modules or buffers that have a section with this prefix."""
+    return [name.removeprefix(prefix) for name in states if name.startswith(prefix)]
 
 
 def ranks_of_job(source: Source) -> int:

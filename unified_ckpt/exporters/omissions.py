@@ -30,8 +30,9 @@ def of_weights(states: Mapping[str, Any]) -> list[str]:
     found = []
     if differing := states.get(sections.REPLICAS):
         found.append(f"The ranks' copies of {some(differing)} differ.")
-    added = [name.removeprefix(sections.OWNED_MODULE) for name in states if name.startswith(sections.OWNED_MODULE)]
-    if added:
+    if sparse := sections.names_under(sections.OWNED_SPARSE, states):
+        found.append(f"The model has sparse buffers: {some(sparse)}.")
+    if added := sections.names_under(sections.OWNED_MODULE, states):
         found.append(f"{some(name or 'The model' for name in added)} adds entries of its own to its state_dict().")
     return found
 

@@ -109,7 +109,7 @@ def head_reader(dataset: Any, read: Callable[[], Any], may_be_needed: bool) -> C
 
 def start_state(dataset: Any) -> Any:
     """What `load_state_dict` takes to undo a seek. Call before seeking."""
-    return {} if is_hub_stream(dataset) else pickle.loads(pickle.dumps(dataset.state_dict()))
+    return {} if is_hub_stream(dataset) else copy.deepcopy(dataset.state_dict())
 
 
 def seek_undoer(dataset: Any, saved: Any, rewind: Callable[[], None]) -> Callable[[], None] | None:
