@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import unified_ckpt
 from tests.manager.launches import hidden, in_child, killed_before, launch
-from tests.support.faults import MANIFEST, files_under, names_in, on_nodes
+from tests.support.faults import MANIFEST, files_under, names_in, on_nodes, watched_calls
 from unified_ckpt import StorageError
 from unified_ckpt.comm import RankGroup
 from unified_ckpt.manager.manager import CheckpointManager
@@ -125,6 +125,20 @@ def test_a_blind_run_replaces_a_save_that_was_killed_in_its_commit_only_if_it_is
     else:
         assert error is None
     assert launch(tmp_path, resume="step-1")[0] == 1
+
+
+@pytest.mark.parametrize("cause", [OSError(5, "Input/output error"), SystemExit(143), KeyboardInterrupt()], ids=repr)
+def test_a_first_save_that_is_interrupted_at_its_commit_does_not_stop_the_restart(tmp_path, cause):
+    def interrupt(call, path):
+        if call == "replace" and path.endswith(MANIFEST):
+            raise cause
+
+    unwinding = [contextlib.suppress(SystemExit, KeyboardInterrupt), watched_calls("", interrupt)]
+    launch(tmp_path, resume="", saves=[1], during=unwinding)
+    assert data_folders(tmp_path) == ["step-1"] and not (tmp_path / "step-1" / MANIFEST).exists()
+    assert launch(tmp_path, resume="", saves=[1])[0] is None
+    assert data_folders(tmp_path) == ["step-1"] and len(names_in(tmp_path / "step-1")) == 2
+    assert launch(tmp_path, resume="")[0] == 1
 
 
 def test_a_file_that_another_program_is_writing_stays(tmp_path):

@@ -245,7 +245,10 @@ class _Commit:
         # Whatever needs space is written before the first file of the old save is replaced.
         if disk_leader:
             deletion.note_copies(folder, save_id, self._derived)
-            manifest = folder.stage(MANIFEST, encoded, self._staged)
+            with ExitStack() as until_written:
+                manifest = folder.stage(MANIFEST, encoded, until_written)
+                # Under its temporary name it proves that we did not commit, so it goes only with the data.
+                until_written.pop_all()
         _each(data, partial(claims.claim_commit, data), notes)
         comm.barrier()
         for copy in self._copies:
