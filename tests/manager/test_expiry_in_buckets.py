@@ -9,6 +9,8 @@ import pytest
 
 from tests.manager.launches import launch
 from tests.support.faults import MANIFEST
+from unified_ckpt.saving import deletion
+from unified_ckpt.storage import open_store
 from unified_ckpt.storage.services import S3
 
 pytestmark = pytest.mark.slow
@@ -54,6 +56,18 @@ def test_a_save_that_is_committed_under_an_expiring_name_stays(s3_url, moment):
     other_job = ahead_of(*moment, lambda: launch(run, saves=[1]))
     assert launch(run, resume="", saves=[2], keep_last=1, during=[other_job])[0] == 1
     assert [launch(run, resume=f"step-{step}")[0] for step in (1, 2)] == [1, 2]
+
+
+def test_a_save_that_is_committed_in_place_of_an_expiring_damaged_manifest_stays(s3_url):
+    run = Url(s3_url)
+    folder = open_store(run / "step-1")
+    folder.write(MANIFEST, b"damaged")
+    assert deletion.remove_damaged_manifest(folder, ()) and folder.entries() == {}
+
+    folder.write(MANIFEST, b"damaged")
+    with ahead_of("delete_version", MANIFEST, lambda: launch(run, saves=[1])):
+        assert not deletion.remove_damaged_manifest(folder, ())
+    assert launch(run, resume="step-1")[0] == 1
 
 
 def test_a_killed_expiry_is_finished_though_the_saves_last_note_is_still_there(s3_url, s3_server):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 
 from unified_ckpt.conventions import folder_names
-from unified_ckpt.errors import CorruptCheckpointError, some
-from unified_ckpt.format.manifest import MANIFEST, Summary, save_ids
+from unified_ckpt.errors import some
+from unified_ckpt.format.manifest import Summary, save_ids
 from unified_ckpt.manager.descent import Save, newest_first
 from unified_ckpt.manager.leftovers import Leftover
 from unified_ckpt.manager.registry import registry
@@ -94,11 +93,8 @@ def _remove(folder: Folder, finished: Collection[str], policy: RetentionPolicy) 
     store = folder.store
     if policy.model_folders:
         remove_model_folders(store)
-    if folder.damaged:
-        with suppress(CorruptCheckpointError):
-            if (summary := Summary.read(store)) and summary.id not in {save.id for save in folder.saves}:
-                return
-        store.remove(MANIFEST)
+    if folder.damaged and not deletion.remove_damaged_manifest(store, {save.id for save in folder.saves}):
+        return
     removed = deletion.remove_committed(store, {*finished, *(save.id for save in folder.saves)})
     # Data that is still there is another job's.
     if removed and policy.whole_folders and isinstance(store, LocalStore) and not deletion.is_in_use(store):

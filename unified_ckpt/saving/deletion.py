@@ -79,6 +79,18 @@ def remove_committed(folder: Store, ids: Collection[str]) -> bool:
     return True
 
 
+def remove_damaged_manifest(folder: Store, ids: Collection[str]) -> bool:
+    """Returns False, and deletes nothing, if another job has since committed a save that is not one of these."""
+    version = folder.version(MANIFEST) if isinstance(folder, RemoteStore) else None
+    with suppress(CorruptCheckpointError):
+        if (committed := Summary.read(folder)) and committed.id not in ids:
+            return False
+    if isinstance(folder, RemoteStore):
+        return version is None or folder.remove_version(MANIFEST, version)
+    folder.remove(MANIFEST)
+    return True
+
+
 def remove_data(folder: Store, save_id: str, keep_tombstone: bool = False) -> None:
     """Delete a data folder that is known to be dead, and then the folder above it if nothing else is there."""
     data = folder.child(data_folder(save_id))
