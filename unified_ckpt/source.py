@@ -172,6 +172,8 @@ class Restore(Protocol):
     # Why the load must be refused, and what it will go on without.
     problems: list[str]
     warnings: list[str]
+    # This rank's. They are small state, so the catalog does not list them among the weights.
+    sparse_buffers: list[str]
 
     def begin(self) -> list[Fragment]:
         """Mark the job as half loaded, make room for the state, and list what to fill under the stored names."""

@@ -127,6 +127,42 @@ def test_a_sparse_buffer_is_filled_in_place_or_refused_by_name(tmp_path, layout)
     unified_ckpt.save(tmp_path / "none", saved)
     with pytest.raises(unified_ckpt.MismatchError, match="edges: this sparse buffer is not in the checkpoint"):
         unified_ckpt.load(tmp_path / "none", model)
+    with pytest.raises(unified_ckpt.MismatchError, match="edges: in the checkpoint, not in the model"):
+        unified_ckpt.load(tmp_path / "graph", saved)
+
+
+def with_buffers(**buffers):
+    model = nn.Linear(2, 2)
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+    return model
+
+
+def test_tied_sparse_buffers_load_under_each_name_unless_they_were_saved_apart(tmp_path):
+    one, other, empty = (values.to_sparse() for values in (torch.eye(3), torch.ones(3, 3), torch.zeros(3, 3)))
+    unified_ckpt.save(tmp_path / "tied", with_buffers(a=one, b=one))
+    unified_ckpt.save(tmp_path / "apart", with_buffers(a=one, b=other))
+    for model in with_buffers(a=empty.clone(), b=empty.clone()), with_buffers(a=empty, b=empty):
+        unified_ckpt.load(tmp_path / "tied", model)
+        assert torch.equal(model.a.to_dense(), torch.eye(3)) and torch.equal(model.b.to_dense(), torch.eye(3))
+    with pytest.raises(unified_ckpt.MismatchError, match="b: tied to a in the model, but saved with other values"):
+        unified_ckpt.load(tmp_path / "apart", model)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "cause"),
+    [
+        (lambda x: x.to_sparse(1), lambda x: x.to_sparse(), "with 1 dense dimensions"),
+        (lambda x: x.to_sparse_bsr((2, 2)), lambda x: x.to_sparse_bsr((4, 1)), r"of \(2, 2\).*of \(4, 1\)"),
+    ],
+)
+def test_a_sparse_buffer_that_is_cut_another_way_is_refused(tmp_path, saved, live, cause):
+    unified_ckpt.save(tmp_path, with_buffers(edges=saved(torch.eye(4))))
+    with pytest.raises(unified_ckpt.MismatchError, match=cause):
+        unified_ckpt.load(tmp_path, with_buffers(edges=live(torch.ones(4, 4))))
+    model = with_buffers(edges=saved(torch.ones(4, 4)))
+    unified_ckpt.load(tmp_path, model)
+    assert torch.equal(model.edges.to_dense(), torch.eye(4))
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ class JobRestore:
         request, states = match.request, match.states
         self.problems: list[str] = []
         self.warnings: list[str] = []
+        self.sparse_buffers = job.module_states.sparse_names()
         misfits = job.module_states.misfits(states)
         self._saved = OptimizerInfo(**states[sections.OPTIMIZER]) if sections.OPTIMIZER in states else None
         self._regrouping: regrouping.Regrouping | None = None

@@ -45,13 +45,21 @@ class ModuleStates:
     def misfits(self, states: Mapping[str, Any]) -> list[str]:
         lacking = [name for name, _ in self._with_extra_state() if sections.EXTRA + name not in states]
         found = [f"{name or 'the model'}: its extra state is not in the checkpoint" for name in lacking]
+        first_names: dict[int, str] = {}
         for name, buffer in self._sparse_buffers():
             saved = states.get(sections.OWNED_SPARSE + name)
             if saved is None:
                 found.append(f"{name}: this sparse buffer is not in the checkpoint")
             elif _form(saved) != _form(buffer):
                 found.append(f"{name}: saved {_form(saved)}, model has {_form(buffer)}")
+            else:
+                first = first_names.setdefault(id(buffer), name)
+                if first != name and not _are_equal(saved, states[sections.OWNED_SPARSE + first]):
+                    found.append(f"{name}: tied to {first} in the model, but saved with other values")
         return found
+
+    def sparse_names(self) -> list[str]:
+        return [name for name, _ in self._sparse_buffers()]
 
     def restore(self, states: Mapping[str, Any]) -> None:
         """Call it once the parameters and buffers are loaded."""
@@ -77,7 +85,7 @@ class ModuleStates:
                 yield self._rename(path), module
 
     def _sparse_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for path, buffer in self._model.named_buffers():
+        for path, buffer in self._model.named_buffers(remove_duplicate=False):
             if is_sparse(buffer) and _is_persistent(self._model, path):
                 yield self._rename(path), buffer
 
@@ -98,7 +106,16 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 
 def _form(sparse: torch.Tensor) -> str:
     """What a load cannot change. It can change the number of entries."""
-    return f"{tuple(sparse.shape)} in {sparse.layout}"
+    form = f"{tuple(sparse.shape)} in {sparse.layout}"
+    if sparse.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        batches = sparse.dim() - sparse.sparse_dim() - sparse.dense_dim()
+        form += f", in blocks of {tuple(sparse.values().shape[batches + 1 : batches + 3])}"
+    return f"{form}, with {sparse.dense_dim()} dense dimensions" if sparse.dense_dim() else form
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    one, other = one.to_sparse().coalesce(), other.to_sparse().coalesce()
+    return torch.equal(one.indices(), other.indices()) and torch.equal(one.values(), other.values())
 
 
 def would_resize(module: torch.nn.Module, shapes: Mapping[str, Shape]) -> bool:

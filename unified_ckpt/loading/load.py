@@ -124,6 +124,9 @@ def prepare(comm: RankGroup, adapter: Adapter, source: Source, request: Request)
         states = source.states(comm.rank if same_ranks else None)
         match = Match(source, request, states, fit.names, same_ranks, same_cuts)
         restore = adapter.plan_restore(match)
+        if sparse := sections.names_under(sections.OWNED_SPARSE, states):
+            held = comm.union(restore.sparse_buffers)  # a pipeline's stage has only some
+            fit.problems += [f"{name}: in the checkpoint, not in the model" for name in sparse if name not in held]
         fatal, drifted = replicas.verdict(states.get(sections.REPLICAS, {}), same_cuts, request)
         left = _refuse_misfits(source, fit, fatal + comm.union(restore.problems), request)
 
