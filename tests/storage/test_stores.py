@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import threading
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import fsspec
 import pytest
 
 from tests.support.buckets import Proxy
+from tests.support.faults import no_space
 from tests.support.ports import free_port
 from tests.support.ranks import error_of, run_ranks
 from unified_ckpt import CorruptCheckpointError, OptionError, StorageError
@@ -69,6 +71,31 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(store):
         sink.write(LARGE)
         raise ZeroDivisionError
     assert store.entries() == {"file": 3}
+
+
+def test_work_beside_the_sync_comes_before_the_file_shows(store):
+    store.write("file", b"old")
+    with pytest.raises(ZeroDivisionError), store.writing("file", len(LARGE), lambda: 1 / 0) as sink:
+        sink.write(LARGE)
+    assert store.entries() == {"file": 3}
+    seen = []
+    with store.writing("file", len(LARGE), lambda: seen.append(store.size("file"))) as sink:
+        sink.write(LARGE)
+    assert seen == [3] and store.read("file", len(LARGE)) == LARGE
+
+
+def test_a_sync_that_fails_while_other_work_runs_publishes_nothing(tmp_path, monkeypatch):
+    store, both = open_store(tmp_path), threading.Barrier(2, timeout=60)
+    store.write("file", b"old")
+
+    def fsync(descriptor):
+        both.wait()
+        no_space()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(StorageError, match="file: No space left"), store.writing("file", 3, both.wait) as sink:
+        sink.write(b"new")
+    assert store.entries() == {"file": 3} and store.read("file", 3) == b"old"
 
 
 def test_tidy_drops_what_a_dead_writer_left_and_nothing_else(store):

@@ -61,7 +61,14 @@ Entries = Sequence[tuple[str, torch.Tensor | safetensors.Computed | Fetched]]
 Watch = Callable[[str, torch.dtype, memoryview], None]
 
 
-def write_rank_file(store: Store, name: str, tensors: Entries, watch: Watch = lambda *piece: None) -> RankFile:
+def write_rank_file(
+    store: Store,
+    name: str,
+    tensors: Entries,
+    watch: Watch = lambda *piece: None,
+    meanwhile: Callable[[], None] | None = None,
+) -> RankFile:
+    """`meanwhile` runs after the last byte, while the file is synced. It cannot read the file yet."""
     # Safetensors allows no gaps. Unless the given order keeps every entry aligned, the widest dtypes go first.
     offsets = accumulate((tensor.nbytes for _, tensor in tensors), initial=0)
     if any(offset % tensor.dtype.itemsize for offset, (_, tensor) in zip(offsets, tensors)):
@@ -71,7 +78,7 @@ def write_rank_file(store: Store, name: str, tensors: Entries, watch: Watch = la
     header = safetensors.header([*listed, (_TABLE, (table_size,), torch.uint8)], {"format": "unified_ckpt"})
     size = len(header) + sum(tensor.nbytes for _, tensor in tensors) + table_size
     table, stager = bytearray(), safetensors.Stager()
-    with store.writing(name, size) as sink:
+    with store.writing(name, size, meanwhile) as sink:
         sink.write(header)
         for entry, tensor in tensors:
             step = block_bytes(tensor.nbytes)

@@ -144,9 +144,9 @@ class _Commit:
         # Also a barrier: the notes come before any data.
         gathers = comm.reduce(socket.gethostname(), self._choose_writers)
         check = divergence.DivergenceCheck({part: model.plan for part, model in self._models.items()})
-        file = write_rank_file(data, rank_file(comm.rank), entries, check.watch)
-        if gathers:
-            self._stage_copies(comm, self._live())
+        # A gather reads the live tensors, so it need not wait for the disk.
+        gather = partial(self._stage_copies, comm, self._live()) if gathers else None
+        file = write_rank_file(data, rank_file(comm.rank), entries, check.watch, gather)
         if data.size(name := rank_file(comm.rank)) != file.size:
             raise StorageError(f"{data.path(name)} vanished during the save. Is another job using this folder?")
         outcome, answer = self._leave_to_first_rank((dict(file), check.report()), self._with_rank_files)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -61,6 +61,11 @@ class Sink(Unpublished):
     @abstractmethod
     def finish(self) -> None:
         """Send or sync the bytes, so that `publish` has little left to do."""
+
+    def finish_beside(self, work: Callable[[], None]) -> None:
+        """`finish`, and call `work` in this thread. A sink that only waits for a disk does both at once."""
+        self.finish()
+        work()
 
 
 class SharedFile(Unpublished):
@@ -180,12 +185,15 @@ class Store(ABC):
         """The first bytes of one version of a file, up to its end. None if there is no such file."""
 
     @contextmanager
-    def writing(self, name: str, most_bytes: int) -> Iterator[Sink]:
-        """A file that is published if the block succeeds, and dropped if not."""
+    def writing(self, name: str, most_bytes: int, meanwhile: Callable[[], None] | None = None) -> Iterator[Sink]:
+        """A file that is published if the block succeeds, and dropped if not. `meanwhile` runs while it is synced."""
         sink = self.create(name, most_bytes)
         try:
             yield sink
-            sink.finish()
+            if meanwhile:
+                sink.finish_beside(meanwhile)
+            else:
+                sink.finish()
             sink.publish()
         finally:
             sink.abort()

@@ -6,7 +6,7 @@ import errno
 import os
 import socket
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
@@ -316,14 +316,17 @@ class _LocalSink(Sink):
                 self._buffer = self._reclaim() if is_ahead else borrow_buffer(self._capacity)
 
     def finish(self) -> None:
-        while self._pending:
-            give_back(self._reclaim())
-        if self._direct:
-            set_direct(self._descriptor, False)  # the tail is not whole sectors
-        self._store(self._buffer[: self._held], self._written)
+        self._write_rest()
         with explained("write", self._path):
             os.fsync(self._descriptor)
-            give_back(self._buffer)
+            self._close()
+
+    def finish_beside(self, work: Callable[[], None]) -> None:
+        self._write_rest()
+        synced = self._pool.submit(os.fsync, self._descriptor)
+        work()
+        with explained("write", self._path):
+            synced.result()
             self._close()
 
     def publish(self) -> None:
@@ -336,6 +339,14 @@ class _LocalSink(Sink):
             self._close()
         with suppress(OSError):
             os.unlink(self._temporary)
+
+    def _write_rest(self) -> None:
+        while self._pending:
+            give_back(self._reclaim())
+        if self._direct:
+            set_direct(self._descriptor, False)  # the tail is not whole sectors
+        self._store(self._buffer[: self._held], self._written)
+        give_back(self._buffer)
 
     def _reclaim(self) -> np.ndarray:
         future, buffer = self._pending.popleft()
